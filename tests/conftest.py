@@ -1,0 +1,9 @@
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("needs an NVIDIA Hopper GPU")

@@ -1,0 +1,43 @@
+"""Runs a function once TileLang is imported, without importing it."""
+
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_tilelang(action: Callable[[], None]) -> None:
+    if "tilelang" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder(action))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+        self.searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "tilelang" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self.action()
+
+        spec.loader.exec_module = execute_then_act
+        return spec

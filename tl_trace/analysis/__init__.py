@@ -1,0 +1,1 @@
+"""Questions asked of a trace: tables in, plain data out."""

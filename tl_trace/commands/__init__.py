@@ -1,0 +1,1 @@
+"""The subcommands of `tl-trace`. Each has `configure(parser)` and `run(args) -> exit code`."""

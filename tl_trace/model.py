@@ -1,0 +1,276 @@
+"""What a trace holds. Decoding makes a `TraceData`; everything after it only reads one.
+
+    kernel --< launch --< writer --< span >-- site >-- kernel
+
+A writer is the thread that records for one role of one block (one per warpgroup of the role). A site is a
+range, wait or instant at one place in one role. Tables refer to each other by row number.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Kind = Literal["range", "instant", "wait", "arrive", "copy"]
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where spans come from.
+
+    `kind`: a "range" of work; an "instant" that the user marked; a "wait"; an "arrive", the instant at which a
+    role signals a barrier; a "copy" in flight, from its issue to its first observed completion (an upper bound).
+
+    `op` of a range: "load" (from global memory), "store" (to it), "mma", "softmax", "reduce", "compute", "loop"
+    (a loop that holds other ranges) or "mixed". A user's range gets the op of what it holds.
+    `op` of a wait: "data" (an mbarrier that a load completes), "space" (an mbarrier in front of a load: the buffer
+    is still in use), "mbarrier" (any other), "mma", "cp.async", "store", "block", "cluster" or "grid".
+    """
+
+    role: str
+    name: str
+    kind: Kind = "range"
+    op: str = ""
+    kernel: int = 0
+    parent: int = -1  # the site that encloses this one, in the same role
+    nested: bool = True  # part of the role's tree; false for instants, arrives, copies and crossing ranges
+    automatic: bool = False
+    file: str = ""
+    line: int = 0  # 0 where unknown
+    payload: Literal["", "int", "float"] = ""
+    includes_waits: bool = False  # holds waits that have no range of their own
+    issue_only: bool = False  # only starts asynchronous work
+    buffer: str = ""  # what a wait guards or a copy fills
+    waits_for: tuple[str, ...] = ()  # the roles that end a wait
+    channel: str = ""  # shared by a wait and by the arrives and loads that end it
+    depth: int = 0  # of a wait: the barriers in its ring, or the cp.async groups it leaves pending
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one build of a kernel takes, as the driver reports it."""
+
+    registers: int
+    spill_bytes: int  # local memory per thread
+    blocks_per_sm: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One `T.Kernel` of one compiled function."""
+
+    label: str  # unique in a trace; the `kernel` column
+    name: str = ""  # the device symbol, often "main_kernel"
+    function: str = ""  # the qualified name of the Python function
+    signature: str = ""  # its parameters' types and shapes
+    file: str = ""
+    line: int = 0
+    threads: int = 0
+    roles: tuple[str, ...] = ()
+    launch_count: int = 0  # every launch seen, traced or not
+    untraced_reason: str = ""  # why the twin could not be built; such a kernel has no sites or launches
+    detail: str = ""  # what was built: the `detail` option, or after a fallback "waits" or "markers"
+    traced: Resources | None = None
+    untraced: Resources | None = None
+    slowdown: float | None = None  # traced over untraced time, less one; from `profile`
+    untraced_ns: tuple[float, ...] = ()  # the time of each untraced launch; from `profile`
+    notes: tuple[str, ...] = ()  # sentences for the report: fallbacks, sampling, damaged records
+    source: tuple[tuple[str, int, str], ...] = ()  # file, line and text of the kernel's own lines
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a group of writers stood when a kernel hung or faulted."""
+
+    kernel: int
+    launch: int
+    role: str
+    warp: int
+    site: int  # -1 before the first mark
+    state: Literal["inside", "after", "finished"]
+    iteration: int | None
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where and how a trace was recorded."""
+
+    card: str = ""  # "NVIDIA H100 80GB HBM3", or "CPU"
+    target: str = "cuda"  # "cuda", "hip" or "cpu"
+    sm_count: int = 0
+    detail: str = "auto"
+    mode: str = "timeline"
+    buffer: str = "global"
+    profiled: bool = False
+    flushed_l2: bool = False
+    rank: int | None = None
+    origin_ns: int = 0  # the global timer at `start_ns` 0
+    version: str = ""  # of tl_trace
+    tilelang: str = ""
+    stopped: str = ""  # why the run was cut short: a hang or a device fault; see `TraceData.positions`
+    notes: tuple[str, ...] = ()
+
+
+# A row per traced launch, in the order of launch.
+LAUNCHES = pa.schema(
+    [
+        ("launch", pa.int64()),  # its number among all launches of the capture
+        ("kernel", pa.int32()),
+        ("index", pa.int64()),  # its number among its kernel's launches
+        ("grid_x", pa.int64()),
+        ("grid_y", pa.int64()),
+        ("grid_z", pa.int64()),
+        ("blocks", pa.int64()),
+        ("traced_blocks", pa.int64()),
+        ("start_ns", pa.int64()),
+        ("duration_ns", pa.int64()),  # from the first traced block's start to the last one's end
+        ("clock_ghz", pa.float64()),
+        ("uncertainty_ns", pa.float64()),  # of a comparison between SMs
+        ("dropped", pa.int64()),  # records that found no room
+    ]
+)
+
+# A row per writer, sorted by launch, block and warp. The writers of a block share one clock and one line from
+# cycles to time: ns = origin_ns + cycles * ns_per_cycle.
+WRITERS = pa.schema(
+    [
+        ("launch", pa.int32()),  # a row of the launches
+        ("block", pa.int64()),  # x + grid_x * (y + grid_y * z)
+        ("sm", pa.int16()),
+        ("role", pa.int16()),  # an index into its kernel's roles
+        ("warp", pa.int16()),
+        ("origin_ns", pa.float64()),  # the block's start
+        ("ns_per_cycle", pa.float64()),
+        ("start", pa.int64()),  # cycles from the block's start
+        ("cycles", pa.int64()),  # its lifetime
+        ("covered", pa.int64()),  # how much of that its spans describe; less after drops or a bad clock
+        ("dropped", pa.int64()),
+    ]
+)
+
+# A row per span, grouped by site, then sorted by writer and start. Empty in stats mode.
+SPANS = pa.schema(
+    [
+        ("site", pa.int32()),
+        ("writer", pa.int32()),
+        ("start", pa.int64()),  # cycles from the block's start
+        ("cycles", pa.int64()),
+        ("payload", pa.int64()),  # 0 where the site has none; the float32's bits where it has a float
+        ("cut", pa.bool_()),  # still open where its writer's records end, and closed there
+    ]
+)
+
+# A row per site and writer that met. A cut span adds to `cycles` alone.
+TOTALS = pa.schema(
+    [
+        ("site", pa.int32()),
+        ("writer", pa.int32()),
+        ("count", pa.int64()),
+        ("cycles", pa.int64()),
+        ("min", pa.int64()),
+        ("max", pa.int64()),
+    ]
+)
+
+# With the `host` option: a row per kernel, copy or memset that the GPU ran, on the axis of the spans.
+HOST = pa.schema(
+    [
+        ("name", pa.string()),
+        ("kind", pa.string()),  # "kernel", "memcpy" or "memset"
+        ("stream", pa.int64()),
+        ("start_ns", pa.int64()),
+        ("duration_ns", pa.int64()),
+    ]
+)
+
+
+class Columns:
+    """A table of one of the schemas above, held as numpy arrays: `columns["site"]`."""
+
+    def __init__(self, schema: pa.Schema, **arrays: Any) -> None:
+        self.schema = schema
+        self._arrays = {f.name: np.asarray(arrays[f.name] if arrays else [], dtype=_dtype(f.type)) for f in schema}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[name]
+
+    def __len__(self) -> int:
+        return len(self._arrays[self.schema.names[0]])
+
+    def take(self, rows: Array | slice) -> "Columns":
+        """The rows that an index array, a mask or a slice picks."""
+        return Columns(self.schema, **{name: values[rows] for name, values in self._arrays.items()})
+
+    def replace(self, **arrays: Any) -> "Columns":
+        return Columns(self.schema, **(self._arrays | arrays))
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table(self._arrays, schema=self.schema)
+
+    @staticmethod
+    def join(schema: pa.Schema, parts: "list[Columns]") -> "Columns":
+        if len(parts) < 2:
+            return parts[0] if parts else Columns(schema)
+        return Columns(schema, **{name: np.concatenate([part[name] for part in parts]) for name in schema.names})
+
+
+def _dtype(arrow_type: pa.DataType) -> np.dtype:
+    names = {"double": "float64", "string": "object"}
+    return np.dtype(names.get(str(arrow_type), str(arrow_type)))
+
+
+@dataclass(frozen=True, eq=False)
+class TraceData:
+    """All that one capture recorded."""
+
+    run: Run
+    kernels: tuple[Kernel, ...] = ()
+    sites: tuple[Site, ...] = ()
+    launches: Columns = field(default_factory=lambda: Columns(LAUNCHES))
+    writers: Columns = field(default_factory=lambda: Columns(WRITERS))
+    spans: Columns = field(default_factory=lambda: Columns(SPANS))
+    stats: Columns = field(default_factory=lambda: Columns(TOTALS))  # what stats mode kept; read `totals`
+    host: Columns = field(default_factory=lambda: Columns(HOST))
+    positions: tuple[Position, ...] = ()
+
+    @cached_property
+    def _site_bounds(self) -> Array:
+        return np.searchsorted(self.spans["site"], np.arange(len(self.sites) + 1, dtype=np.int32))
+
+    def rows_of(self, site: int) -> slice:
+        """The rows of `spans` that belong to a site."""
+        return slice(int(self._site_bounds[site]), int(self._site_bounds[site + 1]))
+
+    @cached_property
+    def totals(self) -> Columns:
+        """Count and cycles per site and writer, in either mode, sorted by site and writer."""
+        if not len(self.spans):
+            return self.stats
+        site, writer, cycles, cut = (self.spans[name] for name in ("site", "writer", "cycles", "cut"))
+        first = np.flatnonzero(np.r_[True, (site[1:] != site[:-1]) | (writer[1:] != writer[:-1])])
+        count = np.diff(first, append=len(site))
+        low = high = cycles
+        if cut.any():
+            count = count - np.add.reduceat(cut, first, dtype=np.int64)
+            low, high = np.where(cut, np.iinfo(np.int64).max, cycles), np.where(cut, 0, cycles)
+        return Columns(
+            TOTALS,
+            site=site[first],
+            writer=writer[first],
+            count=count,
+            cycles=np.add.reduceat(cycles, first),
+            min=np.where(count > 0, np.minimum.reduceat(low, first), 0),
+            max=np.maximum.reduceat(high, first),
+        )
+
+    def to_ns(self, writer: Array, cycles: Array) -> Array:
+        """Times in whole nanoseconds on the trace's axis, of cycle counts from their writers' block starts."""
+        ns = self.writers["ns_per_cycle"][writer]
+        ns *= cycles
+        ns += self.writers["origin_ns"][writer]
+        return np.rint(ns, out=ns).astype(np.int64)

@@ -1,0 +1,46 @@
+"""`Trace`: what a capture yields, and the front for reporting, saving and exporting it."""
+
+from functools import cached_property
+
+import pyarrow as pa
+
+from tl_trace import tables
+from tl_trace.errors import TraceError
+from tl_trace.files import PathLike
+from tl_trace.model import TraceData
+
+
+class Trace:
+    """The records of one capture."""
+
+    def __init__(self, data: TraceData | None = None) -> None:
+        self._data = data
+
+    @property
+    def data(self) -> TraceData:
+        if self._data is None:
+            raise TraceError("this trace is still being recorded; read it after its `with capture()` block")
+        return self._data
+
+    @cached_property
+    def spans(self) -> pa.Table:
+        """A row per range, wait or instant."""
+        return tables.spans_table(self.data)
+
+    @cached_property
+    def launches(self) -> pa.Table:
+        """A row per traced launch."""
+        return tables.launches_table(self.data)
+
+    def save(self, path: PathLike) -> None:
+        """Writes the trace as a `.tltrace` file, which is Parquet."""
+        from tl_trace import storage
+
+        storage.save(self.data, path)
+
+
+def load(path: PathLike) -> Trace:
+    """Opens a saved trace."""
+    from tl_trace import storage
+
+    return Trace(storage.load(path))
