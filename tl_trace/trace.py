@@ -32,6 +32,18 @@ class Trace:
         """A row per traced launch."""
         return tables.launches_table(self.data)
 
+    def summary(self) -> pa.Table:
+        """A row per kernel, role and range name: count, share, median, p99 and more."""
+        from tl_trace.analysis.summary import summary_table
+
+        return summary_table(self.data)
+
+    def report(self) -> None:
+        """Prints the report."""
+        from tl_trace.render.terminal import show
+
+        show(self.data)
+
     def save(self, path: PathLike) -> None:
         """Writes the trace as a `.tltrace` file, which is Parquet."""
         from tl_trace import storage
