@@ -1,6 +1,7 @@
 """`Trace`: what a capture yields, and the front for reporting, saving and exporting it."""
 
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -49,6 +50,12 @@ class Trace:
         from tl_trace import storage
 
         storage.save(self.data, path)
+
+    def export(self, path: PathLike, *, max_spans: int | str | None = None, **selection: Any) -> None:
+        """Writes a timeline: `.pftrace`, `.json` or `.csv`. `kernels`, `launches` and `blocks` select a part of it."""
+        from tl_trace.exporting import export
+
+        export([("", self.data)], path, max_spans, **selection)
 
 
 def load(path: PathLike) -> Trace:

@@ -1,0 +1,30 @@
+"""Building a text or a message for each row of a batch at once, with no Python per row."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tl_trace.model import Array
+
+Piece = pa.Array | bytes
+
+
+def join(*pieces: Piece) -> pa.Array:
+    """Each row's pieces, end to end. Null where any piece is."""
+    return pc.binary_join_element_wise(*(p if isinstance(p, bytes) else p.cast(pa.binary()) for p in pieces), b"")
+
+
+def optional(piece: pa.Array) -> pa.Array:
+    """Empty where the piece is null."""
+    return piece.fill_null(b"")
+
+
+def gather(pieces: pa.Array, owners: Array, count: int) -> pa.Array:
+    """For each of `count` rows, the pieces that it owns, end to end."""
+    offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))].astype(np.int32)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, pieces.take(np.argsort(owners, kind="stable"))), b"")
+
+
+def contents(rows: pa.Array) -> pa.Buffer:
+    """All rows, end to end."""
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), b"")[0].as_buffer()
