@@ -1,7 +1,7 @@
 """`Trace`: what a capture yields, and the front for reporting, saving and exporting it."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 
@@ -39,11 +39,11 @@ class Trace:
 
         return summary_table(self.data)
 
-    def report(self) -> None:
-        """Prints the report."""
-        from tl_trace.render.terminal import show
+    def report(self, file: PathLike | TextIO | None = None, **options: Any) -> None:
+        """Prints what limits each kernel, or writes it to `file`. `tl_trace.reporting.write` lists the options."""
+        from tl_trace import reporting
 
-        show(self.data)
+        reporting.write([("", self.data)], file, **options)
 
     def save(self, path: PathLike) -> None:
         """Writes the trace as a `.tltrace` file, which is Parquet."""

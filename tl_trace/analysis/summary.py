@@ -1,6 +1,6 @@
 """Count, share and durations of every range, and each role's tree of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from tl_trace.analysis.activities import UNKNOWN, activity_of
 from tl_trace.model import Array, Columns, Site, TraceData
 
 MARKER_CYCLES = 20  # a range that is shorter on average is mostly the cost of its two clock reads
@@ -17,18 +18,23 @@ MOMENTS = ("instant", "arrive")  # the kinds of site that have no duration
 class Sample:
     """The part of a trace that figures rest on: each kernel's whole launches, or all of them where none is whole.
 
-    A launch is whole when no record was dropped and every writer's spans describe all of its life.
+    A launch is whole when no record was dropped and every writer's spans describe all of its life. `rows` narrows
+    the sample to a run of writers: one launch, or one block.
     """
 
-    def __init__(self, data: TraceData) -> None:
+    def __init__(self, data: TraceData, rows: slice = slice(None)) -> None:
         self.data = data
-        writers, kernel = data.writers, data.launches["kernel"]
-        whole = data.launches["dropped"] == 0
+        self._rows = rows.indices(len(data.writers))[:2]
+        self._narrowed = rows != slice(None)
+        writers, kernel = data.writers.take(rows), data.launches["kernel"]
+        met = np.bincount(writers["launch"], minlength=len(kernel)) > 0
+        whole = met.copy() if self._narrowed else met & (data.launches["dropped"] == 0)
         whole[writers["launch"][(writers["covered"] < writers["cycles"]) | (writers["dropped"] > 0)]] = False
         self.whole: Array = np.bincount(kernel[whole], minlength=len(data.kernels)) > 0  # per kernel
-        self.launch_used: Array = whole | ~self.whole[kernel]
-        self.writer_used: Array = self.launch_used[writers["launch"]]
-        self._all_used = bool(self.launch_used.all())
+        self.launch_used: Array = whole | (met & ~self.whole[kernel])
+        used = self.launch_used[writers["launch"]]
+        self._all_used = bool(used.all())
+        self._role_keys = np.where(used, kernel.astype(np.int64)[writers["launch"]] << 16 | writers["role"], -1)
 
     def launches(self, kernel: int) -> Array:
         """A kernel's rows of `data.launches`."""
@@ -36,30 +42,28 @@ class Sample:
 
     def writers(self, kernel: int, role: str) -> Array:
         """A role's rows of `data.writers`."""
-        return np.flatnonzero(self._role_keys == (kernel << 16 | self.data.kernels[kernel].roles.index(role)))
+        key = kernel << 16 | self.data.kernels[kernel].roles.index(role)
+        return self._rows[0] + np.flatnonzero(self._role_keys == key)
 
     def sites(self, kernel: int, role: str) -> list[int]:
         return self._sites[kernel, role]
 
     def spans(self, sites: Sequence[int]) -> Columns:
-        return self._gather(self.data.spans, [self.data.rows_of(site) for site in sites])
+        return self._gather(self.data.spans, sites)
 
     def totals(self, sites: Sequence[int]) -> Columns:
-        bounds = self._total_bounds
-        return self._gather(self.data.totals, [slice(bounds[site], bounds[site + 1]) for site in sites])
+        return self._gather(self.data.totals, sites)
 
-    def _gather(self, table: Columns, slices: list[slice]) -> Columns:
-        rows = Columns.join(table.schema, [table.take(own) for own in slices])
-        return rows if self._all_used else rows.take(self.writer_used[rows["writer"]])
-
-    @cached_property
-    def _total_bounds(self) -> Array:
-        return np.searchsorted(self.data.totals["site"], np.arange(len(self.data.sites) + 1, dtype=np.int32))
-
-    @cached_property
-    def _role_keys(self) -> Array:
-        kernel = self.data.launches["kernel"].astype(np.int64)[self.data.writers["launch"]]
-        return np.where(self.writer_used, kernel << 16 | self.data.writers["role"], -1)
+    def _gather(self, table: Columns, sites: Sequence[int]) -> Columns:
+        parts = []
+        for site in sites:
+            own = rows_between(table["site"], site, site + 1)
+            if self._narrowed:
+                inside = rows_between(table["writer"][own], *self._rows)
+                own = slice(own.start + inside.start, own.start + inside.stop)
+            parts.append(table.take(own))
+        rows = Columns.join(table.schema, parts)
+        return rows if self._all_used else rows.take(self.launch_used[self.data.writers["launch"][rows["writer"]]])
 
     @cached_property
     def _sites(self) -> dict[tuple[int, str], list[int]]:
@@ -76,12 +80,13 @@ class Range:
     name: str
     kind: str
     op: str
+    activity: str  # of its self time
     file: str
     line: int
     sites: tuple[int, ...]
     labels: tuple[str, ...]
     count: int
-    share: float | None  # of the role's time
+    share: float | None  # of the role's time; none for copies in flight, which overlap each other
     self_share: float | None  # the same, less the ranges inside
     total_ns: float | None  # summed over the role's writers; withheld where no launch is whole
     self_ns: float | None
@@ -121,18 +126,20 @@ class RoleTime:
     """Measures groups of one role's sites against that role's time."""
 
     def __init__(self, sample: Sample, kernel: int, role: str) -> None:
-        self.sample, self.data, self.role = sample, sample.data, role
+        self.sample, self.data, self.kernel, self.role = sample, sample.data, kernel, role
         self.whole = bool(sample.whole[kernel])
         self.sites = sample.sites(kernel, role)
         self.writers = sample.writers(kernel, role)
         self.covered = int(self.data.writers["covered"][self.writers].sum())
+        life = int(self.data.writers["cycles"][self.writers].sum())
+        self.coverage = self.covered / life if life else 1.0
         self.children: dict[int, list[int]] = defaultdict(list)
         self.cycles: dict[int, int] = {}
         self.ns: dict[int, float] = {}
         for index in self.sites:
             totals = sample.totals([index])
             self.cycles[index] = int(totals["cycles"].sum())
-            self.ns[index] = float(self._ns(totals, "cycles").sum())
+            self.ns[index] = float(self.ns_of(totals, "cycles").sum())
             if self.data.sites[index].nested:
                 self.children[self.data.sites[index].parent].append(index)
 
@@ -142,17 +149,31 @@ class RoleTime:
     def self_cycles(self, site: int) -> int:
         return max(0, self.cycles[site] - sum(self.cycles[child] for child in self.children[site]))
 
+    def self_ns(self, site: int) -> float:
+        return max(0.0, self.ns[site] - sum(self.ns[child] for child in self.children[site]))
+
+    def uncovered_cycles(self) -> int:
+        return max(0, self.covered - sum(self.cycles[site] for site in self.children[-1]))
+
+    def activities(self) -> dict[str, float]:
+        """The role's time by activity, largest first. The shares add up to 1."""
+        cycles = Counter({UNKNOWN: self.uncovered_cycles()})
+        for site in self.sites:
+            if self.data.sites[site].nested:
+                cycles[activity_of(self.data.sites, site)] += self.self_cycles(site)
+        return {activity: own / self.covered for activity, own in cycles.most_common() if own and self.covered}
+
     def tree(self) -> Role:
         writers = self.data.writers.take(self.writers)
-        life, roots = int(writers["cycles"].sum()), self.children[-1]
+        roots = self.children[-1]
         others = [site for site in self.sites if not self.data.sites[site].nested]
         return Role(
             self.role,
             len(writers),
             tuple(np.flatnonzero(np.bincount(writers["warp"])).tolist()),
             float((writers["cycles"] * writers["ns_per_cycle"]).mean()) if len(writers) else None,
-            self.covered / life if life else 1.0,
-            self.share(max(0, self.covered - sum(self.cycles[site] for site in roots))),
+            self.coverage,
+            self.share(self.uncovered_cycles()),
             self._branches(roots),
             tuple(self.measure(group) for group in self.by_name(others)),
         )
@@ -173,50 +194,66 @@ class RoleTime:
     def measure(self, group: list[int], children: tuple[Range, ...] = ()) -> Range:
         """The figures of some sites taken as one. Time in a site that lies inside another of them counts once."""
         sites = [self.data.sites[index] for index in group]
-        main = self.data.sites[max(group, key=self.cycles.__getitem__)]
+        longest = max(group, key=self.cycles.__getitem__)
+        main = self.data.sites[longest]
         outer = [index for index in group if not self._lies_in(index, group)]
         totals = self.sample.totals(group)
         count, timed = int(totals["count"].sum()), main.kind not in MOMENTS
-        self_ns = sum(max(0.0, self.ns[s] - sum(self.ns[child] for child in self.children[s])) for s in group)
-        brief = timed and 0 < totals["cycles"].sum() + 1 <= MARKER_CYCLES * count
+        brief = timed and totals["cycles"].sum() < MARKER_CYCLES * count
         return Range(
             main.name,
             main.kind,
             main.op,
+            activity_of(self.data.sites, longest),
             main.file,
             main.line,
             tuple(group),
             _labels(sites, bool(brief)),
             count,
-            self.share(sum(self.cycles[index] for index in outer)) if timed else None,
+            self.share(sum(self.cycles[index] for index in outer)) if timed and main.kind != "copy" else None,
             self.share(sum(map(self.self_cycles, group))) if timed and main.nested else None,
             sum(self.ns[index] for index in outer) if timed and self.whole else None,
-            self_ns if timed and main.nested and self.whole else None,
-            *(self._durations(group, totals) if timed and count else (None,) * 5),
-            children=children,
+            sum(map(self.self_ns, group)) if timed and main.nested and self.whole else None,
+            *(self._durations(group, totals) if timed and count else (None, None, None, None, None)),
+            children,
         )
 
     def _lies_in(self, index: int, group: list[int]) -> bool:
         site = self.data.sites[index]
-        return site.nested and site.parent >= 0 and (site.parent in group or self._lies_in(site.parent, group))
+        while site.nested and site.parent >= 0:
+            if site.parent in group:
+                return True
+            site = self.data.sites[site.parent]
+        return False
 
     def _durations(self, group: list[int], totals: Columns) -> tuple[float, float | None, float, float | None, float]:
         """Minimum, median, mean, 99th percentile and maximum. Stats mode keeps no spans, so it has no quantiles."""
         if not len(self.data.spans):
             totals = totals.take(totals["count"] > 0)
-            mean = self._ns(totals, "cycles").sum() / totals["count"].sum()
-            return float(self._ns(totals, "min").min()), None, float(mean), None, float(self._ns(totals, "max").max())
+            mean = self.ns_of(totals, "cycles").sum() / totals["count"].sum()
+            return (
+                float(self.ns_of(totals, "min").min()),
+                None,
+                float(mean),
+                None,
+                float(self.ns_of(totals, "max").max()),
+            )
         spans = self.sample.spans(group)
-        ns = self._ns(spans, "cycles")
+        ns = self.ns_of(spans, "cycles")
         ns = ns[~spans["cut"]] if spans["cut"].any() else ns
         ns.sort()
         median, p99 = quantiles(ns)
         return float(ns[0]), median, float(ns.mean()), p99, float(ns[-1])
 
-    def _ns(self, rows: Columns, column: str) -> Array:
+    def ns_of(self, rows: Columns, column: str) -> Array:
         ns = self.data.writers["ns_per_cycle"].take(rows["writer"])
         ns *= rows[column]
         return ns
+
+
+def rows_between(ordered: Array, low: int, high: int) -> slice:
+    """The rows of a sorted column that hold `low` or more, and less than `high`."""
+    return slice(*np.searchsorted(ordered, np.array([low, high], ordered.dtype)).tolist())
 
 
 def quantiles(ordered: Array) -> tuple[float, float]:
@@ -262,12 +299,11 @@ def summary_table(data: TraceData) -> pa.Table:
         own = data.launches["kernel"][data.writers["launch"]] == index
         for number, role in enumerate(kernel.roles):
             time = RoleTime(sample, index, role)
-            life = int(data.writers["cycles"][time.writers].sum())
             shared = {
                 "kernel": kernel.label,
                 "role": role,
                 "launches": len(sample.launches(index)),
-                "coverage": time.covered / life if life else 1.0,
+                "coverage": time.coverage,
                 "dropped": int(data.writers["dropped"][own & (data.writers["role"] == number)].sum()),
             }
             rows += [vars(time.measure(group)) | shared for group in time.by_name(time.sites)]

@@ -1,6 +1,7 @@
 """Figures as the report words them. What the trace cannot tell is a dash."""
 
 import re
+from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -22,6 +23,15 @@ def percent(share: float | None, digits: int = 0) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def listed(parts: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def quoted(name: str) -> str:
+    return f'"{name}"'
 
 
 def place(file: str, line: int) -> str:

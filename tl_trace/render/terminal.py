@@ -1,24 +1,58 @@
-"""The report in a terminal."""
+"""An outline in a terminal, a pipe or a notebook."""
 
-from rich.console import Console
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.padding import Padding
+from rich.rule import Rule
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from tl_trace.analysis.summary import RoleTime, Sample
-from tl_trace.analysis.wording import duration, percent, place, printable
-from tl_trace.model import TraceData
+from tl_trace.render.outline import Cell, Drawing, Grid, Heading, Indented, Paragraph, Part, text
 
 
-def show(data: TraceData) -> None:
-    sample, console = Sample(data), Console()
-    for index, kernel in enumerate(data.kernels):
-        console.print(Text(printable(f"{kernel.label} on {data.run.card} {kernel.untraced_reason}")))
-        for name in kernel.roles:
-            role = RoleTime(sample, index, name).tree()
-            table = Table("range", "count", "share", "median", "p99", "source", title=Text(printable(name)))
-            for depth, r in [*role.walk(), *((0, other) for other in role.others)]:
-                cells = ["  " * depth + " ".join([r.name, *r.labels]), str(r.count), percent(r.share, 1)]
-                cells += [duration(r.median_ns), duration(r.p99_ns), place(r.file, r.line)]
-                table.add_row(*(Text(printable(cell)) for cell in cells))
-            table.add_row("(no range)", "", percent(role.uncovered_share, 1))
-            console.print(table)
+def show(outline: Iterable[Part], console: Console) -> None:
+    """Prints all at once, so that a notebook gets one output. What the stream cannot encode becomes "?"."""
+    encoding = console.encoding
+    segments = console.render(Group(*_renderables(outline)))
+    console.print(Segments(Segment(s.text.encode(encoding, "replace").decode(encoding), s.style) for s in segments))
+
+
+def _renderables(outline: Iterable[Part]) -> Iterator[RenderableType]:
+    for index, part in enumerate(outline):
+        if index and (isinstance(part, Heading) or isinstance(part, Paragraph) and part.apart):
+            yield Text()
+        match part:
+            case Heading():
+                yield from _heading(part)
+            case Paragraph():
+                yield part.text
+            case Grid():
+                yield _table(part)
+            case Drawing():
+                yield from (Text.assemble(line, no_wrap=True, overflow="ellipsis") for line in part.lines)
+
+
+def _heading(heading: Heading) -> Iterator[RenderableType]:
+    aside = text(f"  {heading.aside}" if heading.aside else "", "dim")
+    yield text(heading.words, "bold" if heading.level == 3 else "bold cyan") + aside
+    if heading.level < 3:
+        yield Rule(characters="═" if heading.level == 1 else "─", style="cyan")
+
+
+def _table(grid: Grid) -> Table:
+    table = Table(box=None, padding=(0, 1), collapse_padding=True, pad_edge=False, header_style="dim")
+    for header in grid.headers:
+        words = header.startswith("<")
+        justify: JustifyMethod = "left" if words or not header else "right"
+        table.add_column(text(header.lstrip("<")), justify=justify, no_wrap=not words, overflow="fold")
+    for row in grid.rows:
+        table.add_row(*map(_cell, row[: len(grid.headers)]))
+    return table
+
+
+def _cell(cell: Cell) -> RenderableType:
+    if isinstance(cell, Indented):
+        return Padding(cell.text, (0, 0, 0, min(cell.depth, 12)), expand=False)
+    return text(cell) if isinstance(cell, str) else cell

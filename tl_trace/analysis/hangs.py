@@ -1,0 +1,73 @@
+"""Where each role stood when a kernel hung or faulted."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from tl_trace.model import Position, TraceData
+
+
+@dataclass(frozen=True)
+class Stand:
+    """One writer's position. `name` is empty before its first mark."""
+
+    role: str
+    warp: int
+    state: str  # "inside", "after" or "finished"
+    name: str
+    kind: str
+    iteration: int | None
+    file: str
+    line: int
+    waits_for: tuple[str, ...]  # empty unless it is inside a wait
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """Blocks whose writers all stand at the same places."""
+
+    kernel: str
+    launch: int
+    blocks: tuple[int, ...]
+    finished: bool
+    stands: tuple[Stand, ...]
+    cycle: tuple[str, ...]  # each role waits for the next, and the last for the first
+    abandoned: tuple[tuple[str, str], ...]  # a role, and the finished role that it waits for
+
+
+def stuck_of(data: TraceData) -> tuple[Stuck, ...]:
+    """The groups of blocks: the unfinished first, and of those the largest."""
+    of_block = defaultdict(list)
+    for index, position in enumerate(data.positions):
+        for block in position.blocks:
+            of_block[position.kernel, position.launch, block].append(index)
+    groups = defaultdict(list)
+    for (kernel, launch, block), indices in sorted(of_block.items()):
+        groups[kernel, launch, tuple(indices)].append(block)
+    stands, found = [_stand(data, position) for position in data.positions], []
+    for (kernel, launch, members), blocks in groups.items():
+        own = tuple(sorted((stands[index] for index in members), key=lambda stand: stand.warp))
+        done = {stand.role for stand in own} - {stand.role for stand in own if stand.state != "finished"}
+        abandoned = tuple(dict.fromkeys((s.role, role) for s in own for role in s.waits_for if role in done))
+        finished = all(stand.state == "finished" for stand in own)
+        found.append(Stuck(data.kernels[kernel].label, launch, tuple(blocks), finished, own, _cycle(own), abandoned))
+    return tuple(sorted(found, key=lambda group: (group.finished, -len(group.blocks))))
+
+
+def _stand(data: TraceData, at: Position) -> Stand:
+    if at.site < 0 or at.state == "finished":
+        return Stand(at.role, at.warp, at.state, "", "", None, "", 0, ())
+    site = data.sites[at.site]
+    waits_for = site.waits_for if site.kind == "wait" and at.state == "inside" else ()
+    return Stand(at.role, at.warp, at.state, site.name, site.kind, at.iteration, site.file, site.line, waits_for)
+
+
+def _cycle(stands: tuple[Stand, ...]) -> tuple[str, ...]:
+    graph: TopologicalSorter[str] = TopologicalSorter()
+    for stand in stands:
+        graph.add(stand.role, *(role for role in stand.waits_for if role != stand.role))
+    try:
+        graph.prepare()
+    except CycleError as error:
+        return tuple(reversed(error.args[1][1:]))  # graphlib lists each node before the one that waits for it
+    return ()

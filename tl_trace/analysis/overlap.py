@@ -1,0 +1,79 @@
+"""Whether the parts of a kernel run at once or take turns, from the blocks of a few SMs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tl_trace.analysis.activities import ARITHMETIC, WORK
+from tl_trace.analysis.blocks import Blocks
+from tl_trace.analysis.lanes import Lane, lanes_of
+from tl_trace.model import Array
+
+BLOCKS = 4
+MOST_ON_SM = 32
+
+Stretches = tuple[Array, Array]  # starts and ends; they may overlap
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """What else goes on while the limiting role works. `None` where the kernel has no such other thing."""
+
+    blocks: int  # how many were looked at
+    load_in_flight: float | None  # the part of its work during which a load is issued and not yet waited for
+    other_role: float | None  # the part of its work during which another role works, loads' issue aside
+    mma_under_arithmetic: float | None  # the part of its arithmetic during which another writer is in an MMA
+    sm_working: float | None  # where blocks share an SM: the part of one block's life in which that SM has work
+
+
+def overlap_of(blocks: Blocks, role: str, shared_sm: bool) -> Overlap | None:
+    whole = np.flatnonzero(blocks.whole)
+    if not len(whole) or not len(blocks.data.spans):
+        return None
+    count = min(BLOCKS, len(whole))
+    chosen = whole[(2 * np.arange(count) + 1) * len(whole) // (2 * count)]
+    loads, roles, mmas = [], [], []
+    for block in chosen.tolist():
+        lanes = lanes_of(blocks, block)
+        in_flight = _joined([lane.in_flight() for lane in lanes])
+        others = _joined([lane.during(_NOT_LOADS) for lane in lanes if lane.role != role])
+        for lane in (lane for lane in lanes if lane.role == role):
+            work = lane.during(_NOT_LOADS)
+            loads.append((work, in_flight))
+            roles.append((work, others))
+            mmas.append((lane.during(ARITHMETIC), _joined([o.during(("mma",)) for o in lanes if o is not lane])))
+    working = _sm_working(blocks, role) if shared_sm and blocks.all_traced and blocks.whole.all() else None
+    return Overlap(count, _share(loads), _share(roles), _share(mmas), working)
+
+
+_NOT_LOADS = tuple(activity for activity in WORK if activity != "load")
+
+
+def _sm_working(blocks: Blocks, role: str) -> float | None:
+    block = blocks.typical()
+    start, end = blocks.start[block : block + 1], blocks.end[block : block + 1]
+    beside = np.flatnonzero((blocks.sm == blocks.sm[block]) & (blocks.start < end) & (blocks.end > start))
+    if len(beside) > MOST_ON_SM:
+        return None
+    lanes: list[Lane] = [lane for other in beside.tolist() for lane in lanes_of(blocks, other) if lane.role == role]
+    return _share([((start, end), _joined([lane.during(("mma", *ARITHMETIC)) for lane in lanes]))])
+
+
+def _joined(parts: list[Stretches]) -> Stretches:
+    return np.concatenate([[], *(start for start, _ in parts)]), np.concatenate([[], *(end for _, end in parts)])
+
+
+def _share(pairs: list[tuple[Stretches, Stretches]]) -> float | None:
+    """How much of the first stretches lies within the second."""
+    total = sum(float((end - start).sum()) for (start, end), _ in pairs)
+    if not total or not any(len(cover[0]) for _, cover in pairs):
+        return None
+    return sum(_within(own, cover) for own, cover in pairs if len(cover[0])) / total
+
+
+def _within(own: Stretches, cover: Stretches) -> float:
+    times = np.concatenate(cover)
+    order = np.argsort(times, kind="stable")
+    open_now = np.cumsum(np.repeat([1, -1], len(cover[0]))[order]) > 0
+    covered = np.append(0, np.cumsum(np.diff(times[order]) * open_now[:-1]))
+    return float((np.interp(own[1], times[order], covered) - np.interp(own[0], times[order], covered)).sum())
