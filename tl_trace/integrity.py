@@ -13,10 +13,12 @@ def check(data: TraceData) -> None:
     _within("the SM count", [data.run.sm_count], 0, 2**15)
     _check_sites(data)
     _check_launches(data)
-    _check_writers(data)
-    _check_rows(data, "span", data.spans)
-    _within("a span's start", data.spans["start"], -LONGEST, LONGEST)
-    _check_rows(data, "total", data.stats)
+    _within("a writer's clock rate", data.writers["ns_per_cycle"], 0, LONGEST)
+    longest = LONGEST / data.writers["ns_per_cycle"].max(initial=1)  # in cycles
+    _check_writers(data, longest)
+    _check_rows(data, "span", data.spans, longest)
+    _within("a span's start", data.spans["start"], -longest, longest)
+    _check_rows(data, "total", data.stats, longest)
     for name in ("count", "min", "max"):
         _within(f"a total's {name}", data.stats[name], 0, LONGEST)
     _within("a host event's start", data.host["start_ns"], -LONGEST, LONGEST)
@@ -55,9 +57,11 @@ def _check_launches(data: TraceData) -> None:
     _within("a launch's start", launches["start_ns"], -LONGEST, LONGEST)
     for name in ("grid_x", "grid_y", "grid_z", "blocks", "traced_blocks", "duration_ns", "dropped"):
         _within(f"a launch's {name}", launches[name], 0, LONGEST)
+    for name in ("clock_ghz", "uncertainty_ns"):
+        _within(f"a launch's {name}", launches[name], 0, LONGEST)
 
 
-def _check_writers(data: TraceData) -> None:
+def _check_writers(data: TraceData, longest: float) -> None:
     writers, launch = data.writers, data.writers["launch"]
     _within("a writer's launch", launch, 0, len(data.launches))
     if (launch[1:] < launch[:-1]).any():
@@ -67,18 +71,17 @@ def _check_writers(data: TraceData) -> None:
         if ((writers[name] < 0) | (writers[name] >= stop[launch])).any():
             raise ValueError(f"a writer's {name} is out of range")
     for name in ("sm", "warp", "cycles", "covered", "dropped"):
-        _within(f"a writer's {name}", writers[name], 0, LONGEST)
-    for name in ("origin_ns", "start"):
-        _within(f"a writer's {name}", writers[name], -LONGEST, LONGEST)
-    _within("a writer's clock rate", writers["ns_per_cycle"], 0, 1e9)
+        _within(f"a writer's {name}", writers[name], 0, longest)
+    _within("a writer's start", writers["start"], -longest, longest)
+    _within("a block's start", writers["origin_ns"], -LONGEST, LONGEST)
 
 
-def _check_rows(data: TraceData, noun: str, rows: Columns) -> None:
+def _check_rows(data: TraceData, noun: str, rows: Columns, longest: float) -> None:
     """Checks spans or totals, looking only at the first row of each run of one site and writer."""
     site, writer = rows["site"], rows["writer"]
     if not len(rows):
         return
-    _within(f"a {noun}'s length", rows["cycles"], 0, LONGEST)
+    _within(f"a {noun}'s length", rows["cycles"], 0, longest)
     first = np.flatnonzero(np.r_[True, (site[1:] != site[:-1]) | (writer[1:] != writer[:-1])])
     site, writer = site[first], writer[first]
     _within(f"a {noun}'s site", site, 0, len(data.sites))

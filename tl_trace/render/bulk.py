@@ -1,12 +1,14 @@
 """Building a text or a message for each row of a batch at once, with no Python per row."""
 
+from typing import TypeAlias
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tl_trace.model import Array
 
-Piece = pa.Array | bytes
+Piece: TypeAlias = pa.Array | bytes
 
 
 def join(*pieces: Piece) -> pa.Array:

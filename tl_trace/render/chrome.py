@@ -31,8 +31,8 @@ def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO, name_ro
 
 
 def _quoted(value: Any) -> bytes:
-    # Perfetto does not decode \u escapes in names. In a web page, "</script>" would end the data.
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("</", "<\\/").encode()
+    # Perfetto shows the escapes in a name as they are, so none is used that JSON can do without.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _process(track: Track) -> int:
