@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rich.console import Console
+
 from tl_trace import baselines
 from tl_trace.analysis.comparison import EXIT_CODES, Comparison, compare_sides, unusable
 from tl_trace.analysis.matching import join
@@ -14,6 +16,7 @@ from tl_trace.errors import ComparisonError, FileError
 from tl_trace.files import PathLike
 from tl_trace.model import TraceData
 from tl_trace.render import comparison as render
+from tl_trace.render import terminal
 from tl_trace.settings import Settings, find_settings, parse_share, read_settings
 from tl_trace.trace import Trace, load
 
@@ -33,7 +36,7 @@ class Changes(Comparison):
 
     def report(self, verdicts: bool = True, all_ranges: bool = False) -> None:
         """Prints it."""
-        render.show(self, verdicts, all_ranges)
+        terminal.show(render.outline(self, verdicts, all_ranges), Console())
 
 
 def compare(

@@ -17,7 +17,9 @@ from tl_trace.analysis.wording import printable
 from tl_trace.comparing import Changes, judge, measure_run, save_baseline
 from tl_trace.errors import ComparisonError, FileError, OptionError
 from tl_trace.model import SPANS, Columns, TraceData
-from tl_trace.render.comparison import escaped, headline
+from tl_trace.render.comparison import headline
+from tl_trace.render.outline import Heading, say
+from tl_trace.render.report_markdown import markdown
 from tl_trace.settings import Settings, find_settings
 from tl_trace.trace import Trace
 
@@ -81,11 +83,11 @@ class KernelPerf:
         folders = Path(os.path.relpath(self._test.path, root)).with_suffix("").parts
         return "/".join(map(_file_name, [*folders, ".".join(nodes) + ("" if name is None else f"+{name}")]))
 
-    def _tell(self, title: str, lines: list[str], markdown: str = "") -> None:
+    def _tell(self, title: str, lines: list[str], details: str = "") -> None:
         self._test.user_properties += [("kernel_perf", printable(f"{title}: {line}")) for line in lines]
         if self._test.config.getoption("--kernel-summary"):
-            body = markdown or "".join(f"{escaped(line)}\n" for line in lines)
-            self._test.user_properties.append(("kernel_perf_markdown", f"## {escaped(title)}\n\n{body}"))
+            body = details or markdown(map(say, lines))
+            self._test.user_properties.append(("kernel_perf_markdown", f"{markdown([Heading(title, 1)])}\n{body}"))
 
 
 def _check(path: Path, trace: Trace, profile: Callable[[], Trace], settings: Settings) -> tuple[Trace, Changes]:

@@ -72,3 +72,8 @@ def with_drops(trace, launches):
     dropped = np.bincount(data.writers["launch"], hit * 7)
     writers = data.writers.replace(covered=covered, dropped=hit * 7)
     return Trace(replace(data, writers=writers, spans=spans, launches=data.launches.replace(dropped=dropped)))
+
+
+def said(changes, format="text"):
+    """The output with its lines unwrapped."""
+    return " ".join(changes.render(format).split())

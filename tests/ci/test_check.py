@@ -7,6 +7,7 @@ import pytest
 from tests.ci.runs import (
     in_stats_mode,
     run,
+    said,
     serial,
     with_drops,
     with_extra_kernel,
@@ -42,20 +43,20 @@ def test_traced_and_untraced_times_are_never_mixed():
 def test_many_blocks_do_not_make_up_for_few_launches():
     changes = compare(run(1), run(2, launches=2, blocks=2, noise=0))
     assert (changes.verdict, changes.exit_code) == ("inconclusive", 3)
-    assert "too few launches (8 launches against 2 launches)" in changes.render()
+    assert "too few launches (8 launches against 2 launches)" in said(changes)
     assert compare(*[serial({"a": 90_000}, launches=1, blocks=500)] * 2).verdict == "inconclusive"
 
 
 def test_noise_is_inconclusive_and_says_what_to_do():
     changes = compare(run(1), run(2, noise=0.2))
     assert changes.verdict == "inconclusive"
-    assert "more launches of the new side" in changes.render()
+    assert "more launches of the new side" in said(changes)
 
 
 def test_runs_that_disagree_are_inconclusive():
     changes = compare([run(seed, mma=mma) for seed, mma in enumerate([9600, 10000, 10400])], run(5, mma=10300))
     assert changes.verdict == "inconclusive"
-    assert "spread between processes" in changes.render()
+    assert "spread between processes" in said(changes)
 
 
 def test_a_run_given_twice_counts_once():
@@ -80,7 +81,7 @@ def test_intervals_widen_with_the_number_of_comparisons(project):
 def test_a_clock_rate_is_no_code_change(ghz, mma, verdict):
     changes = compare(run(1), run(2, ghz=ghz, mma=mma))
     assert changes.verdict == verdict
-    assert ("disagree" in changes.render()) == (verdict == "inconclusive")
+    assert ("disagree" in said(changes)) == (verdict == "inconclusive")
     assert (changes.kernels[0].cause is None) == (mma == 10000) or verdict == "inconclusive"
 
 
@@ -148,7 +149,7 @@ def test_an_untraced_kernel_beside_good_ones_is_an_error():
     data = run(2).data
     new = Trace(replace(data, kernels=(*data.kernels, Kernel("k", "k", untraced_reason="the nvrtc back end"))))
     changes = compare(run(1), new)
-    assert changes.verdict == "error" and "the nvrtc back end" in changes.render()
+    assert changes.verdict == "error" and "the nvrtc back end" in said(changes)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,7 @@ def test_the_threshold_argument_replaces_the_projects(project):
 def test_a_name_that_matches_nothing_is_an_error(project, settings, words):
     project(settings)
     changes = compare(run(1), run(2))
-    assert changes.verdict == "error" and words in changes.render()
+    assert changes.verdict == "error" and words in said(changes)
 
 
 def test_a_name_with_brackets_matches_itself(project):

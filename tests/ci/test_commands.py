@@ -43,7 +43,7 @@ def files(project, capsys):
     ],
 )
 def test_exit_codes_and_messages(words, code, says, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "200")
     assert main(words.split()) == code
     assert says in "".join(capsys.readouterr())
 
@@ -53,7 +53,7 @@ def test_diff_lists_a_removed_kernel_that_fails_check(capsys):
     assert main(["diff", "two.tltrace", "a.tltrace"]) == 0
     assert "norm.main (gemm.py): removed" in capsys.readouterr().out
     assert main(["check", "two.tltrace", "a.tltrace"]) == 2
-    assert "has disappeared" in capsys.readouterr().out
+    assert "disappeared" in capsys.readouterr().out
 
 
 def test_a_baseline_for_each_card(capsys):

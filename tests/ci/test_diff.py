@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.ci.runs import in_stats_mode, run, serial, with_drops, with_extra_kernel, with_kernel, with_sites
+from tests.ci.runs import in_stats_mode, run, said, serial, with_drops, with_extra_kernel, with_kernel, with_sites
 from tests.synthetic import Writer, build
 from tl_trace import compare
 from tl_trace.model import Site
@@ -95,13 +95,13 @@ def test_another_tiling_compares_parts_of_the_kernels_time():
     new = Trace(replace(new.data, launches=new.data.launches.replace(duration_ns=[50_000] * 6)))
     changes = compare(base, new)
     assert (ranges(changes)["all / a"].status, ranges(changes)["all / b"].change_ns.value) == ("same", 10_000)
-    assert "The grid went from 1 to 2" in changes.render()
+    assert "The grid went from 1 to 2" in said(changes)
 
 
 def test_no_range_is_blamed_for_time_outside_the_blocks():
     changes = compare(run(1), run(2, untraced_factor=1.1))
     assert (changes.verdict, changes.kernels[0].cause) == ("regression", None)
-    assert "no range accounts for the change" in changes.render()
+    assert "no range accounts for the change" in said(changes)
 
 
 def test_dropped_records_skew_no_range_and_are_stated():
@@ -109,10 +109,10 @@ def test_dropped_records_skew_no_range_and_are_stated():
     assert {range_.status for range_ in changes.kernels[0].ranges} == {"same"}
     assert changes.kernels[0].new_dropped == 6 * 4 * 7
     for format in ("text", "markdown"):
-        assert "dropped 168 records; its ranges leave out 6 launches" in changes.render(format)
+        assert "dropped 168 records; its ranges leave out 6 launches" in said(changes, format)
 
 
 def test_without_a_whole_launch_ranges_are_withheld():
     changes = compare(run(1), with_drops(run(2, mma=11000), range(8)))
     assert (changes.verdict, changes.kernels[0].ranges) == ("regression", ())
-    assert "no launch has whole records" in changes.render()
+    assert "no launch has whole records" in said(changes)

@@ -7,7 +7,7 @@ from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 
 # Between processes a range varies more than its kernel: by this many noise floors of its own time, and this
 # many of its kernel's, as time moves between neighbours and between waits.
-RANGE_FLOORS, NEIGHBOUR_FLOORS = 2.0, 0.5
+RANGE_FLOORS, NEIGHBOUR_FLOORS = 1.0, 0.5
 BARRIERS = ("mbarrier", "block", "cluster", "grid")  # waits that any work can hold up
 
 

@@ -2,26 +2,25 @@
 
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Column, Table
-from rich.text import Text
 
 from tl_trace.analysis.changes import RangeChange
 from tl_trace.analysis.comparison import Comparison, KernelChange
 from tl_trace.analysis.estimates import Interval, Measure
-from tl_trace.analysis.wording import counted, duration, printable
+from tl_trace.analysis.wording import counted, duration
 from tl_trace.errors import OptionError
+from tl_trace.render.outline import Grid, Heading, Part, say
+from tl_trace.render.report_markdown import markdown
+from tl_trace.render.terminal import show
 
 FORMATS = ("text", "markdown", "json")
 JSON_FORMAT = 1
 MAX_ROWS = 12
-_HEADER = ("range", "base", "new", "change", "of kernel", "")
+_HEADERS = ("<range", "base", "new", "change", "of kernel", "<status")
 _COLOURS = {"pass": "green", "regression": "red", "error": "red", "inconclusive": "yellow"}
 
 
@@ -31,53 +30,29 @@ def to_string(comparison: Comparison, format: str, verdicts: bool, all_ranges: b
     if format == "json":
         return json.dumps({"format": JSON_FORMAT, **asdict(comparison)}, indent=2) + "\n"
     if format == "markdown":
-        return "\n\n".join(_markdown(comparison, verdicts, all_ranges)) + "\n"
+        return markdown(outline(comparison, verdicts, all_ranges))
     text = io.StringIO()
-    show(comparison, verdicts, all_ranges, Console(file=text, width=120, color_system=None, force_jupyter=False))
+    console = Console(file=text, width=120, color_system=None, force_jupyter=False)
+    show(outline(comparison, verdicts, all_ranges), console)
     return text.getvalue()
 
 
-def show(comparison: Comparison, verdicts: bool, all_ranges: bool, console: Console | None = None) -> None:
-    console = console or Console()
-
-    def say(text: str, style: str = "", indent: int = 0) -> None:
-        console.print(Text(" " * indent + printable(text), style), soft_wrap=True)
-
+def outline(comparison: Comparison, verdicts: bool, all_ranges: bool) -> Iterator[Part]:
+    """The verdict comes first: it is what a job summary or a failed test shows on top."""
+    yield Heading(_verdict(comparison) if verdicts else "Kernel changes", 2)
+    yield say(f"Measured on {comparison.card}. Intervals hold with {comparison.confidence * 100:g}% confidence.")
+    yield from map(say, comparison.notes)
+    yield from (say(f"ERROR: {error}", _COLOURS["error"]) for error in comparison.errors if verdicts)
     for kernel in comparison.kernels:
-        say(headline(kernel), "bold")
-        for sentence, verdict in _sentences(kernel, verdicts):
-            say(sentence, _COLOURS.get(verdict, ""), 2)
+        yield Heading(headline(kernel), 3)
+        yield from (say(sentence, _COLOURS.get(verdict, "")) for sentence, verdict in _sentences(kernel, verdicts))
         rows, rest = _rows(kernel, all_ranges)
         if rows:
-            figures = [Column(name, justify="right", no_wrap=True) for name in _HEADER[1:-1]]
-            table = Table(Column(_HEADER[0], overflow="fold"), *figures, Column(overflow="fold"), box=None)
-            for row in rows:
-                table.add_row(*(Text(printable(cell)) for cell in row))
-            console.print(Padding.indent(table, 1))
-        for note in (*rest, *kernel.notes):
-            say(note, "dim", 2)
-        console.print()
-    for sentence in _closing(comparison, verdicts):
-        say(sentence)
-    if verdicts:
-        say(_verdict(comparison), f"bold {_COLOURS[comparison.verdict]}")
-
-
-def _markdown(comparison: Comparison, verdicts: bool, all_ranges: bool) -> Iterator[str]:
-    yield f"### {escaped(_verdict(comparison)) if verdicts else 'Kernel changes'}"
-    for kernel in comparison.kernels:
-        yield f"**{escaped(headline(kernel))}**"
-        rows, rest = _rows(kernel, all_ranges)
-        if sentences := [*(sentence for sentence, _ in _sentences(kernel, verdicts)), *kernel.notes, *rest]:
-            yield "\n".join(f"- {escaped(sentence)}" for sentence in sentences)
-        if rows:
-            lines = [_HEADER, ("---", *["--:"] * 4, "---"), *(map(escaped, row) for row in rows)]
-            yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    yield from map(escaped, _closing(comparison, verdicts))
-
-
-def escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|~&$#!@]", r"\\\g<0>", printable(text))
+            yield Grid(_HEADERS, rows)
+        if kernel.base_ns and kernel.new_ns:
+            rest.append(f"Measured: {_evidence(kernel.base_ns)} against {_evidence(kernel.new_ns)}.")
+        if rest or kernel.notes:
+            yield say(" ".join([*rest, *kernel.notes]), "dim")
 
 
 def headline(kernel: KernelChange) -> str:
@@ -103,8 +78,6 @@ def _sentences(kernel: KernelChange, verdicts: bool) -> Iterator[tuple[str, str]
             yield f"{outcome.verdict.upper()} {outcome.subject}: {outcome.message}", outcome.verdict
         elif outcome.subject == "kernel" and kernel.status != "removed":
             yield f"Not compared: {outcome.message}.", outcome.verdict
-    if kernel.base_ns and kernel.new_ns:
-        yield f"Measured: {_evidence(kernel.base_ns)} against {_evidence(kernel.new_ns)}.", ""
 
 
 def _evidence(time: Measure) -> str:
@@ -141,12 +114,6 @@ def _signed(ns: float) -> str:
 
 def _share(change: Interval, time: Measure) -> str:
     return f"{change.value / time.mean:+z.1%} ± {change.margin / time.mean:.1%}"
-
-
-def _closing(comparison: Comparison, verdicts: bool) -> Iterator[str]:
-    yield from comparison.notes
-    yield f"Measured on {comparison.card}. Intervals hold with {comparison.confidence * 100:g}% confidence."
-    yield from (f"ERROR: {error}" for error in comparison.errors if verdicts)
 
 
 def _verdict(comparison: Comparison) -> str:
