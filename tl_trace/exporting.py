@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
@@ -23,6 +24,7 @@ FORMATS = {".pftrace": "perfetto", ".perfetto-trace": "perfetto", ".json": "chro
 DEFAULT_SPANS = {"perfetto": 500_000, "chrome": 250_000, "csv": ENDLESS}
 _QUIET_SPANS = 100_000  # fewer are written before a progress bar could be read
 
+_Item = TypeVar("_Item")
 _Advance = Callable[[int], None]
 
 
@@ -94,7 +96,9 @@ def _write_table(
                 yield table
                 advance(len(table))
 
-    spreadsheet.write(batches(), file, spreadsheet.TOTAL_COLUMNS if "stats" in modes else spreadsheet.SPAN_COLUMNS)
+    spreadsheet.write(
+        _ahead(batches()), file, spreadsheet.TOTAL_COLUMNS if "stats" in modes else spreadsheet.SPAN_COLUMNS
+    )
 
 
 def _write_timeline(
@@ -113,11 +117,20 @@ def _write_timeline(
     if format == "perfetto":
         from tl_trace.render import pftrace
 
-        pftrace.write(batches(), file)
+        pftrace.write(_ahead(batches()), file)
     else:
         from tl_trace.render import chrome
 
-        chrome.write(batches(), file, name_roots=len(samples) > 1)
+        chrome.write(_ahead(batches()), file, name_roots=len(samples) > 1)
+
+
+def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Makes the next item on a second thread while this one is written. NumPy and Arrow release the GIL."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = pool.submit(lambda: next(items, None))
+            yield item
 
 
 def _axis(samples: list[Sample]) -> tuple[list[int], list[str]]:

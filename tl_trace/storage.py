@@ -205,27 +205,34 @@ def _read(parquet: pq.ParquetFile, schema: pa.Schema, renamed: dict[str, str], p
     """Reads a row group at a time, so that memory is only touched for rows that are really there."""
     metadata, stored = parquet.metadata, _stored(schema)
     counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    if sum(counts) != metadata.num_rows or not all(0 <= count <= GROUP_ROWS for count in counts):
+    if sum(counts) != metadata.num_rows or not all(0 < count <= GROUP_ROWS for count in counts):
         raise ValueError(f"the stated number of its {part.name} is impossible")
     names, empty = [renamed.get(name, name) for name in schema.names], Columns(schema)
     arrays = {name: np.empty(sum(counts), empty[name].dtype) for name in schema.names}
     first = 0
     for group, count in enumerate(counts):
-        table = parquet.read_row_group(group, names)
+        table = parquet.read_row_group(group, names).combine_chunks()
         if table.column_names != names or table.schema.types != stored.types or len(table) != count:
             raise ValueError(f"its {part.name} have other columns or rows than stated")
         for target, column in zip(arrays.values(), table.columns, strict=True):
             if column.null_count:
                 raise ValueError(f"its {part.name} have gaps")
-            target[first : first + count] = _values(column)
+            target[first : first + count] = _values(column.chunk(0), target.dtype)
         first += count
     columns = Columns(schema, **arrays)
     _verify(part, _crc(columns))
     return columns
 
 
-def _values(column: pa.ChunkedArray) -> Array | list[str]:
-    return list(map(_decode, column.to_pylist())) if column.type == pa.binary() else column.to_numpy()
+def _values(column: pa.Array, dtype: np.dtype) -> Array | list[str]:
+    """Views the buffer itself, because `to_numpy` imports pandas, which takes longer than loading a million spans."""
+    if column.type == pa.binary():
+        return list(map(_decode, column.to_pylist()))
+    if column.type == pa.bool_():
+        values = np.unpackbits(np.frombuffer(column.buffers()[1], np.uint8), bitorder="little")
+    else:
+        values = np.frombuffer(column.buffers()[1], dtype, column.offset + len(column))
+    return values[column.offset : column.offset + len(column)]
 
 
 def _verify(part: _Part, crc: int) -> None:

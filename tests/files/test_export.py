@@ -149,8 +149,8 @@ def named(names):
 def test_names_stay_text_in_a_timeline(viewed):
     found = viewed(named(NAMES + UNPRINTABLE))(f"select name from slice where {SPAN}")
     expected = {*NAMES, *map(printable, UNPRINTABLE)}
-    if viewed.format == "json":  # Perfetto leaves the escapes of quotes and backslashes in
-        expected = {json.dumps(name, ensure_ascii=False)[1:-1] for name in expected}
+    if viewed.format == "json":  # Perfetto shows a backslash as JSON spells it
+        expected = {name.replace("\\", "\\\\") for name in expected}
     assert {name for (name,) in found} == expected
 
 

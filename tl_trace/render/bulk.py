@@ -29,4 +29,6 @@ def gather(pieces: pa.Array, owners: Array, count: int) -> pa.Array:
 
 def contents(rows: pa.Array) -> pa.Buffer:
     """All rows, end to end."""
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), b"")[0].as_buffer()
+    _, offsets, data = rows.buffers()
+    first, last = np.frombuffer(offsets, np.int32)[[rows.offset, rows.offset + len(rows)]]
+    return data[first:last]

@@ -31,7 +31,7 @@ def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO, name_ro
 
 
 def _quoted(value: Any) -> bytes:
-    # Perfetto shows the escapes in a name as they are, so none is used that JSON can do without.
+    # Perfetto shows most escapes in a name undecoded, so none is used that JSON can do without.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 

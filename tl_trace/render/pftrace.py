@@ -20,7 +20,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 
 from tl_trace.analysis.tracks import Slices, Track
 from tl_trace.model import Array
-from tl_trace.render.bulk import Piece, contents, gather, join, optional
+from tl_trace.render.bulk import contents, gather, join, optional
 
 _VARINT, _FIXED64, _NESTED = 0, 1, 2  # protobuf's wire types
 _SEQUENCE = 1
@@ -64,13 +64,11 @@ def _packets(slices: Slices, interned: Any, first_arrow: int) -> pa.Array:
     )
     ends = join(TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString(), track)
     rows = np.where(slices.events >= 0, slices.events, count + ~slices.events)
-    shared = TracePacket(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=TracePacket.SEQ_NEEDS_INCREMENTAL_STATE)
-    packets = join(
-        _number(TracePacket, "timestamp", np.r_[slices.start, slices.end][rows]),
-        shared.SerializeToString(),
-        *_nested(TracePacket, "track_event", pa.concat_arrays([begins, ends]).take(rows)),
-    )
-    return join(*_nested(Trace, "packet", packets))
+    flags = TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
+    shared = TracePacket(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=flags).SerializeToString()
+    time = _number(TracePacket, "timestamp", np.r_[slices.start, slices.end][rows])
+    event = _nested(TracePacket, "track_event", pa.concat_arrays([begins, ends]).take(rows), prefix=shared)
+    return join(*_nested(Trace, "packet", time, *event))
 
 
 def _annotation(name: str, values: pa.Array, interned: Any) -> pa.Array:
@@ -112,8 +110,10 @@ def _fixed(message: Any, field: str, values: Array) -> pa.Array:
     return join(_tag(message, field, _FIXED64), raw)
 
 
-def _nested(message: Any, field: str, bodies: pa.Array) -> tuple[Piece, Piece]:
-    return _varints(pc.binary_length(bodies).fill_null(0).to_numpy(), _tag(message, field, _NESTED)), bodies
+def _nested(message: Any, field: str, *pieces: pa.Array, prefix: bytes = b"") -> list[pa.Array]:
+    """The pieces of a field that holds a message: its tag and length, then those of the message."""
+    lengths = sum(pc.binary_length(piece).fill_null(0).to_numpy() for piece in pieces)
+    return [_varints(np.asarray(lengths), prefix + _tag(message, field, _NESTED)), *pieces]
 
 
 def _varints(values: Array, prefix: bytes = b"") -> pa.Array:
