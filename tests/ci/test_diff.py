@@ -73,6 +73,16 @@ def test_added_and_removed_ranges_are_listed_by_size():
     assert listed[:3] == [("new", "added", 10_000), ("a", "faster", -3000), ("old", "removed", -2000)]
 
 
+@pytest.mark.parametrize("new", [{"renamed": 80_000}, {"a": 80_000, "a/marked": 70_000}])
+def test_a_new_name_for_old_time_is_not_blamed(new):
+    changes = compare(serial({"a": 80_000, "b": 20_000}), serial(new | {"b": 25_000}))
+    assert changes.kernels[0].cause.name == "b"
+
+
+def test_new_work_is_blamed():
+    assert compare(serial({"a": 80_000}), serial({"a": 80_000, "b": 5000})).kernels[0].cause.status == "added"
+
+
 def test_moved_lines_labels_and_folders_do_not_matter():
     moved = with_kernel(run(2), label="main_kernel@77#2", line=77, file="/elsewhere/gemm.py")
     changes = compare(run(1), with_sites(moved, lambda site: replace(site, line=site.line + 70)))

@@ -1,5 +1,6 @@
 """Where a kernel's time changed: each range's gain or loss, and which of them is the cause."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tl_trace.analysis.estimates import MIN_LAUNCHES, Interval, Measure, difference
@@ -98,7 +99,23 @@ def range_changes(base: KernelMeasures, new: KernelMeasures, noise_floor: float,
 def cause(changes: list[RangeChange], direction: float) -> RangeChange | None:
     """The range that did most to move the kernel's time that way, of those that do not only follow another."""
     movers = [change for change in changes if _moved(change, direction) and not change.follows]
-    return movers[0] if movers else None
+    gains = {change: _net(change, changes) * math.copysign(1, direction) for change in movers}
+    return max(
+        (change for change in movers if gains[change] > change.change_ns.margin), key=gains.__getitem__, default=None
+    )
+
+
+def _net(change: RangeChange, changes: list[RangeChange]) -> float:
+    """A range that came or went may only be a new name for time that other ranges, or its parent, had before."""
+    value, one_sided = change.change_ns.value, ("added", "removed")
+    if change.status not in one_sided:
+        return value
+    role = [other for other in changes if other.role == change.role]
+    if all(other.status == change.status for other in role):
+        return 0.0
+    traded = [other for other in role if other.status in one_sided or other.path == change.path[:-1]]
+    net = sum(other.change_ns.value for other in traded)
+    return min(net, value) if value > 0 else max(net, value)
 
 
 def _moved(change: RangeChange, direction: float) -> bool:
