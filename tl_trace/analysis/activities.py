@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tl_trace.model import Site
 
 ARITHMETIC = ("softmax", "reduce", "compute")
-WORK = ("mma", *ARITHMETIC, "load", "store", "other")
+WORK = ("mma", *ARITHMETIC, "load", "store", "mixed")
 STALLS = ("load wait", "store wait", "role wait", "barrier")
 UNKNOWN = "unknown"  # time in no range, in a loop between its ranges, or in a range that includes waits
 
@@ -29,4 +29,4 @@ def activity_of(sites: Sequence[Site], index: int) -> str:
         return UNKNOWN
     if site.op in ARITHMETIC and site.parent >= 0 and sites[site.parent].op == "softmax":
         return "softmax"
-    return _OF_RANGE.get(site.op, "other")
+    return _OF_RANGE.get(site.op, "mixed")

@@ -14,6 +14,8 @@ from tl_trace.model import Array, Columns, Site, TraceData
 MARKER_CYCLES = 20  # a range that is shorter on average is mostly the cost of its two clock reads
 MOMENTS = ("instant", "arrive")  # the kinds of site that have no duration
 
+_Durations = tuple[float | None, float | None, float | None, float | None, float | None]
+
 
 class Sample:
     """The part of a trace that figures rest on: each kernel's whole launches, or all of them where none is whole.
@@ -200,6 +202,7 @@ class RoleTime:
         totals = self.sample.totals(group)
         count, timed = int(totals["count"].sum()), main.kind not in MOMENTS
         brief = timed and totals["cycles"].sum() < MARKER_CYCLES * count
+        durations: _Durations = self._durations(group, totals) if timed and count else (None, None, None, None, None)
         return Range(
             main.name,
             main.kind,
@@ -214,7 +217,7 @@ class RoleTime:
             self.share(sum(map(self.self_cycles, group))) if timed and main.nested else None,
             sum(self.ns[index] for index in outer) if timed and self.whole else None,
             sum(map(self.self_ns, group)) if timed and main.nested and self.whole else None,
-            *(self._durations(group, totals) if timed and count else (None, None, None, None, None)),
+            *durations,
             children,
         )
 
@@ -226,7 +229,7 @@ class RoleTime:
             site = self.data.sites[site.parent]
         return False
 
-    def _durations(self, group: list[int], totals: Columns) -> tuple[float, float | None, float, float | None, float]:
+    def _durations(self, group: list[int], totals: Columns) -> _Durations:
         """Minimum, median, mean, 99th percentile and maximum. Stats mode keeps no spans, so it has no quantiles."""
         if not len(self.data.spans):
             totals = totals.take(totals["count"] > 0)

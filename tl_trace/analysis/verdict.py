@@ -33,7 +33,7 @@ _WORDS = {
     "stores": ("Bound by stores", "on stores"),
     "roles": ("Held up between roles", "waiting for other roles"),
     "barriers": ("Held up at barriers", "at barriers"),
-    "other": ("One range dominates", "in mixed work"),
+    "mixed": ("Mostly mixed work", "in mixed work"),
 }
 _STALL_LIMITS = ("loads", "roles", "barriers")
 
@@ -134,7 +134,7 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     first, second, *_ = [*(shares[limit] for limit in ranked), 0, 0]
     found = [limit for limit in ranked if limit in _STALL_LIMITS and shares[limit] >= STALLED]
     found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) else []
-    if not found and (unknown + shares.get("other", 0) > UNEXPLAINED or not ranked):
+    if not found and (unknown + shares.get("mixed", 0) > UNEXPLAINED or not ranked):
         hidden = f"{percent(unknown + shares.get('other', 0))} of {who}'s time is in no range of one kind of work"
         return _largest(time, "undecided", f"Undecided: {hidden}")
     order = [*found[:1], *(limit for limit in ranked if limit not in found[:1])]
@@ -146,14 +146,17 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     named = quoted(name or "") + ("" if percent(share) == percent(shares[limit]) else f", {percent(share)}")
     parts[0] = f"{percent(shares[limit])} of its time {_WORDS[limit][1]} ({named})"
     spends = f"{who} spends {listed(parts[:3])}"
+    # A range that loads also holds whatever is computed from the loads in the same statements.
+    in_ranges = limit == "loads" and activities.get("load", 0) > activities.get("load wait", 0)
+    headline = "Held up where it loads" if in_ranges else _WORDS[limit][0]
     if limit not in _STALL_LIMITS:
-        return _Finding(limit, f"{_WORDS[limit][0]}: {spends}.", 0, name)
+        return _Finding(limit, f"{headline}: {spends}.", 0, name)
     if overlap and overlap.sm_working is not None and overlap.sm_working >= HIDDEN:
         beside = f"some block on the same SM computes for {percent(overlap.sm_working)} of that block's life"
         return _Finding("undecided", f"Undecided: {spends}, but {beside}.", 0, name)
-    shared = _sharing(gpu) > 1
-    caveat = f"; up to {_sharing(gpu)} blocks share an SM and hide some of that for each other" if shared else ""
-    return _Finding(limit, f"{_WORDS[limit][0]}: {spends}{caveat}.", shares[limit], name)
+    sharing = _sharing(gpu)
+    caveat = f"; up to {sharing} blocks share an SM, and may fill each other's gaps" if sharing > 1 else ""
+    return _Finding(limit, f"{headline}: {spends}{caveat}.", shares[limit], name)
 
 
 def _sharing(gpu: Gpu) -> int:
