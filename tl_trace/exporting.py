@@ -21,7 +21,7 @@ from tl_trace.options import ENDLESS, Options
 from tl_trace.texts import respelled
 
 FORMATS = {".pftrace": "perfetto", ".perfetto-trace": "perfetto", ".json": "chrome", ".csv": "csv"}
-DEFAULT_SPANS = {"perfetto": 500_000, "chrome": 250_000, "csv": ENDLESS}
+DEFAULT_SPANS = 250_000  # of a timeline; Perfetto's UI opens that many in seconds
 _QUIET_SPANS = 100_000  # fewer are written before a progress bar could be read
 
 _Item = TypeVar("_Item")
@@ -35,7 +35,7 @@ def export(
     format = _format(path)
     if unknown := selection.keys() - {"kernels", "launches", "blocks"}:
         raise OptionError(f"export has no option {min(unknown)!r}; it takes max_spans, kernels, launches and blocks")
-    limit, options = _limit(max_spans, DEFAULT_SPANS[format]), Options.parse(**selection)
+    limit, options = _limit(max_spans, ENDLESS if format == "csv" else DEFAULT_SPANS), Options.parse(**selection)
     samples = [Sample(respelled(data, printable), options, max(limit // len(traces), 1)) for _, data in traces]
     if any(sample.is_filtered for sample in samples) and not any(len(sample.detailed) for sample in samples):
         raise OptionError("no traced block matches the kernels, launches and blocks given; the report lists them")

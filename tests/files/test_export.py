@@ -9,12 +9,12 @@ import pytest
 from tests.files.trace_processor import TraceProcessor
 from tests.files.traces import NAMES, UNPRINTABLE, random_trace
 from tests.synthetic import Writer, build, pipeline
-from tl_trace import Trace, cli, links, storage
+from tl_trace import Trace, cli, exporting, links, storage
 from tl_trace.analysis import sample
 from tl_trace.analysis.wording import printable
 from tl_trace.errors import OptionError
 from tl_trace.model import HOST, SPANS, Columns, Kernel, Run, Site, TraceData
-from tl_trace.render import pftrace
+from tl_trace.render import bulk, pftrace
 from tl_trace.texts import respelled
 
 SPAN = "category in ('range', 'wait', 'instant', 'arrive', 'copy')"
@@ -73,6 +73,7 @@ def in_stats_mode(data):
 @pytest.mark.parametrize("seed", range(6))
 def test_perfetto_finds_every_span_with_its_true_duration(viewed, seed, monkeypatch):
     monkeypatch.setattr(sample, "BATCH_SPANS", 100)
+    monkeypatch.setattr(bulk, "WINDOW", 61)
     data = random_trace(seed)
     found = viewed(data)(f"select name, ts, dur, arg('cycles') c, arg('block') b from slice s where {SPAN}")
     assert Counter(found) == spans_of(data, "name", "start_ns", "duration_ns", "cycles", "block")
@@ -131,6 +132,7 @@ def test_tracks_are_grouped_by_sm_block_and_role(viewed):
 @pytest.mark.parametrize("load, mma", [(3000, 500), (300, 500)], ids=["starved", "fed"])
 def test_arrows_run_from_each_signal_to_the_end_of_its_wait(viewed, monkeypatch, load, mma):
     monkeypatch.setattr(sample, "BATCH_SPANS", 200)
+    monkeypatch.setattr(bulk, "WINDOW", 61)
     data = links.with_copies(pipeline(load, mma, blocks=6))
     rows = Trace(data).spans.to_pylist()
     pairs = [(rows[source], rows[wait]) for source, wait in zip(*links.links(data), strict=True)]
@@ -210,9 +212,7 @@ def test_a_sample_is_whole_blocks_of_the_last_launch_with_the_slowest(viewed):
 
 
 def test_a_large_trace_is_sampled_by_default_except_as_csv(tmp_path, monkeypatch, capsys):
-    from tl_trace import exporting
-
-    monkeypatch.setitem(exporting.DEFAULT_SPANS, "perfetto", 100)
+    monkeypatch.setattr(exporting, "DEFAULT_SPANS", 100)
     trace = Trace(pipeline())
     trace.export(tmp_path / "a.pftrace")
     assert "80 of 320 spans" in capsys.readouterr().err

@@ -54,6 +54,12 @@ class Slices:
     arrows: tuple[Array, Array] = (_NO_ROWS, _NO_ROWS)  # the slices that they leave, and the instants they land on
     spans: int = 0  # for the progress bar
 
+    def arrows_at(self, rows: Array) -> list[tuple[Array, Array]]:
+        """For the arrows that leave `rows`, then those that land there: their places in `rows`, and their numbers."""
+        position = np.full(len(self.track), -1, np.int32)
+        position[rows] = np.arange(len(rows))
+        return [(places[places >= 0], np.flatnonzero(places >= 0)) for places in (position[e] for e in self.arrows)]
+
 
 @dataclass
 class Tracks:

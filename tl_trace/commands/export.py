@@ -14,8 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-spans",
         metavar="N",
-        help=f"sample down to N spans, or 'all' (default: {DEFAULT_SPANS['perfetto']} for .pftrace, "
-        f"{DEFAULT_SPANS['chrome']} for .json, all for .csv)",
+        help=f"sample down to N spans, or 'all' (default: {DEFAULT_SPANS}, and all for .csv)",
     )
     parser.add_argument("--kernels", metavar="GLOBS", help="only these kernels, by name or file:line")
     parser.add_argument("--launches", metavar="SLICES", help="only these launches of each kernel, such as 0,10:20")

@@ -9,6 +9,12 @@ import pyarrow.compute as pc
 from tl_trace.model import Array
 
 Piece: TypeAlias = pa.Array | bytes
+WINDOW = 2**18
+
+
+def windows(rows: Array) -> list[Array]:
+    """Parts small enough to encode at once: one long block can pass the 2 GiB that an Arrow array holds."""
+    return [rows[first : first + WINDOW] for first in range(0, len(rows), WINDOW)]
 
 
 def join(*pieces: Piece) -> pa.Array:

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 
 from tl_trace.analysis.tracks import Slices, Track
 from tl_trace.model import Array
-from tl_trace.render.bulk import Piece, contents, gather, join, optional
+from tl_trace.render.bulk import Piece, contents, gather, join, optional, windows
+
+_ARROW = b',\n{"name":"ends","cat":"arrow","id":'
 
 
 def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO, name_roots: bool) -> None:
@@ -24,9 +26,11 @@ def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO, name_ro
             for event in _declare(track, known, name_roots):
                 file.write(separator + b"\n" + _quoted(event))
                 separator = b","
-        if len(slices.track):
-            file.write(contents(_events(slices, known, arrows + 1)))
-            arrows += len(slices.arrows[0])
+        # An arrow binds to the latest slice of its thread, so a landing must not come between a load and its arrow.
+        order = slices.events[slices.events >= 0]
+        for rows in windows(order[np.argsort(np.isin(order, slices.arrows[1]), kind="stable")]):
+            file.write(contents(_events(slices, rows, known, arrows + 1)))
+        arrows += len(slices.arrows[0])
     file.write(b"\n]}\n")
 
 
@@ -52,34 +56,20 @@ def _declare(track: Track, known: dict[int, Track], name_roots: bool) -> Iterato
         yield event("thread_sort_index", sort_index=0 if track.is_group else track.order + 1)
 
 
-def _events(slices: Slices, known: dict[int, Track], first_arrow: int) -> pa.Array:
-    count = len(slices.track)
-    ids, index = np.unique(slices.track, return_inverse=True)
+def _events(slices: Slices, rows: Array, known: dict[int, Track], first_arrow: int) -> pa.Array:
+    ids, index = np.unique(slices.track[rows], return_inverse=True)
     place = pa.array([f',"pid":{_process(known[i])},"tid":{i},"ts":' for i in ids.tolist()]).take(index)
-    start = join(place, *_microseconds(slices.start))
-    shape = pc.if_else(
-        slices.instant, b',"ph":"i","s":"t"', join(b',"ph":"X","dur":', *_microseconds(slices.end - slices.start))
-    )
-    args = (
-        join(b",", _quoted(name), b":", _values(values))
-        for name, values in slices.args.items()
-        if values.null_count < count
-    )
-    listed = pc.binary_slice(join(pa.repeat(b"", count), *map(optional, args)), 1, 2**30)
-
-    sources, landings = slices.arrows
-    arrow = join(b',\n{"name":"ends","cat":"arrow","id":', _digits(np.arange(first_arrow, first_arrow + len(sources))))
-    tails = join(arrow, b',"ph":"s"', start.take(sources), b"}")
-    heads = join(arrow, b',"ph":"f","bp":"e"', start.take(landings), b"}")
-
-    name, category = (_values(texts).fill_null(b'""') for texts in (slices.name, slices.category))
-    events = join(
-        *(b',\n{"name":', name, b',"cat":', category, start, shape, b',"args":{', listed, b"}}"),
-        *(gather(tails, sources, count), gather(heads, landings, count)),
-    )
-    # An arrow binds to the latest slice of its thread, so a landing must not come between a load and its arrow.
-    order = slices.events[slices.events >= 0]
-    return events.take(order[np.argsort(np.isin(order, landings), kind="stable")])
+    start = join(place, *_microseconds(slices.start[rows]))
+    lasting = join(b',"ph":"X","dur":', *_microseconds(slices.end[rows] - slices.start[rows]))
+    shape = pc.if_else(slices.instant[rows], b',"ph":"i","s":"t"', lasting)
+    name, category = (_values(texts.take(rows)).fill_null(b'""') for texts in (slices.name, slices.category))
+    args = [optional(join(b",%b:" % _quoted(key), _values(values.take(rows)))) for key, values in slices.args.items()]
+    listed = pc.binary_slice(join(*args), 1, 2**30) if args else b""
+    arrows = [
+        gather(join(_ARROW, _digits(first_arrow + numbers), phase, start.take(own), b"}"), own, len(rows))
+        for phase, (own, numbers) in zip((b',"ph":"s"', b',"ph":"f","bp":"e"'), slices.arrows_at(rows), strict=True)
+    ]
+    return join(b',\n{"name":', name, b',"cat":', category, start, shape, b',"args":{', listed, b"}}", *arrows)
 
 
 def _digits(values: Array) -> pa.Array:

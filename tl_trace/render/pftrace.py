@@ -20,7 +20,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 
 from tl_trace.analysis.tracks import Slices, Track
 from tl_trace.model import Array
-from tl_trace.render.bulk import contents, gather, join, optional
+from tl_trace.render.bulk import contents, gather, join, optional, windows
 
 _VARINT, _FIXED64, _NESTED = 0, 1, 2  # protobuf's wire types
 _SEQUENCE = 1
@@ -29,16 +29,17 @@ _SEQUENCE = 1
 def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO) -> None:
     arrows = 0
     for tracks, slices in batches:
-        header = Trace()
+        declared = Trace()
         for track in tracks:
-            _declare(header.packet.add(trusted_packet_sequence_id=_SEQUENCE).track_descriptor, track)
-        # Each batch numbers its texts afresh.
-        flags = TracePacket.SEQ_INCREMENTAL_STATE_CLEARED
-        interned = header.packet.add(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=flags).interned_data
-        packets = contents(_packets(slices, interned, arrows + 1)) if len(slices.track) else b""
+            _declare(declared.packet.add(trusted_packet_sequence_id=_SEQUENCE).track_descriptor, track)
+        file.write(declared.SerializeToString())
+        for events in windows(slices.events):
+            header, flags = Trace(), TracePacket.SEQ_INCREMENTAL_STATE_CLEARED  # each window numbers its texts afresh
+            interned = header.packet.add(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=flags).interned_data
+            packets = _packets(slices, events, interned, arrows + 1)
+            file.write(header.SerializeToString())
+            file.write(contents(packets))
         arrows += len(slices.arrows[0])
-        file.write(header.SerializeToString())
-        file.write(packets)
 
 
 def _declare(descriptor: Any, track: Track) -> None:
@@ -49,26 +50,31 @@ def _declare(descriptor: Any, track: Track) -> None:
         descriptor.child_ordering = TrackDescriptor.EXPLICIT
 
 
-def _packets(slices: Slices, interned: Any, first_arrow: int) -> pa.Array:
-    count, (sources, landings) = len(slices.track), slices.arrows
-    track = _number(TrackEvent, "track_uuid", slices.track)
-    arrow = np.arange(first_arrow, first_arrow + len(sources))
-    begins = join(
-        _number(TrackEvent, "type", np.where(slices.instant, TrackEvent.TYPE_INSTANT, TrackEvent.TYPE_SLICE_BEGIN)),
-        track,
-        optional(_text(TrackEvent, "name_iid", slices.name, interned.event_names)),
-        optional(_text(TrackEvent, "category_iids", slices.category, interned.event_categories)),
-        *(_annotation(name, values, interned) for name, values in slices.args.items() if values.null_count < count),
-        gather(_fixed(TrackEvent, "flow_ids", arrow), sources, count),
-        gather(_fixed(TrackEvent, "terminating_flow_ids", arrow), landings, count),
-    )
-    ends = join(TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString(), track)
-    rows = np.where(slices.events >= 0, slices.events, count + ~slices.events)
+def _packets(slices: Slices, events: Array, interned: Any, first_arrow: int) -> pa.Array:
+    opens = events >= 0
+    opened, closed = events[opens], ~events[~opens]
+    closing = TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString()
+    ends = _varints(slices.track[closed], closing + _tag(TrackEvent, "track_uuid", _VARINT))
+    order = np.where(opens, np.cumsum(opens), len(opened) + np.cumsum(~opens)) - 1
+    bodies = pa.concat_arrays([_begins(slices, opened, interned, first_arrow), ends]).take(order)
+    time = _number(TracePacket, "timestamp", np.r_[slices.start[opened], slices.end[closed]][order])
     flags = TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
     shared = TracePacket(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=flags).SerializeToString()
-    time = _number(TracePacket, "timestamp", np.r_[slices.start, slices.end][rows])
-    event = _nested(TracePacket, "track_event", pa.concat_arrays([begins, ends]).take(rows), prefix=shared)
-    return join(*_nested(Trace, "packet", time, *event))
+    return join(*_nested(Trace, "packet", time, *_nested(TracePacket, "track_event", bodies, prefix=shared)))
+
+
+def _begins(slices: Slices, rows: Array, interned: Any, first_arrow: int) -> pa.Array:
+    kind = np.where(slices.instant[rows], TrackEvent.TYPE_INSTANT, TrackEvent.TYPE_SLICE_BEGIN)
+    args = {name: values.take(rows) for name, values in slices.args.items()}
+    arrows = zip(("flow_ids", "terminating_flow_ids"), slices.arrows_at(rows), strict=True)
+    return join(
+        _number(TrackEvent, "type", kind),
+        _number(TrackEvent, "track_uuid", slices.track[rows]),
+        optional(_text(TrackEvent, "name_iid", slices.name.take(rows), interned.event_names)),
+        optional(_text(TrackEvent, "category_iids", slices.category.take(rows), interned.event_categories)),
+        *(_annotation(name, values, interned) for name, values in args.items() if values.null_count < len(rows)),
+        *(gather(_fixed(TrackEvent, field, first_arrow + ids), own, len(rows)) for field, (own, ids) in arrows),
+    )
 
 
 def _annotation(name: str, values: pa.Array, interned: Any) -> pa.Array:
