@@ -26,7 +26,13 @@ def __getattr__(name: str) -> Any:
 
 
 def _extend_tilelang() -> None:
-    pass
+    from tl_trace import language
+    from tl_trace.passes import hook
+    from tl_trace.recording import recipes
+
+    language.install()
+    hook.install()
+    recipes.install()
 
 
 after_tilelang(_extend_tilelang)

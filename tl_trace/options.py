@@ -27,7 +27,7 @@ class Options:
     kernels: tuple[str, ...] = ()
     launches: Selection = ()
     blocks: Selection = ()
-    memory: int = 256 * 2**20
+    memory: int = 128 * 2**20
     host: bool = False
     hang_after: float | None = None
 

@@ -1,0 +1,81 @@
+"""What tracing costs the example kernels, with every block traced: python -m benchmarks.slowdown"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from typing import Any
+
+import tilelang
+import torch
+
+import tl_trace
+from benchmarks.timing import Variant, interleaved, slowdown
+from examples.attention import FAST_MATH, attention
+from examples.gemm import gemm
+from examples.roles import roles
+from tl_trace.options import Options
+from tl_trace.recording.interception import intercepting
+from tl_trace.recording.session import Session
+
+CASES = {"gemm": gemm, "attention": attention, "roles": roles}
+WAYS: dict[str, dict[str, Any]] = {
+    "markers": {"detail": "markers"},
+    "auto": {},
+    "ops": {"detail": "ops"},
+    "stats, markers": {"mode": "stats", "detail": "markers"},
+    "stats, auto": {"mode": "stats"},
+    "shared, markers": {"buffer": "shared", "detail": "markers"},
+    "shared, auto": {"buffer": "shared"},
+}
+
+
+def launcher(func: Any) -> Callable[[], Any]:
+    """Compiles a function whose parameters are all floating-point tensors, and gives it random ones."""
+    kernel = tilelang.compile(func, pass_configs=FAST_MATH)
+    tensors = [torch.randn(*map(int, p.shape), dtype=p.torch_dtype(), device="cuda") for p in kernel.params]
+    return lambda: kernel(*tensors)
+
+
+def traced(launch: Callable[[], Any], **options: Any) -> Variant:
+    """Records as a capture does, but throws the records away undecoded."""
+    session = Session(Options.parse(memory="4GiB", **options))
+
+    @contextmanager
+    def around() -> Iterator[None]:
+        with intercepting(session):
+            yield
+        for sample in session.ledger.samples:
+            session.ledger.release(sample)
+
+    with around():
+        launch()
+    return Variant(launch, around)
+
+
+def _warm_cache(case: str, way: str) -> None:
+    traced(launcher(CASES[case]()), **WAYS[way])
+
+
+def main() -> None:
+    with ProcessPoolExecutor(16, get_context("spawn")) as pool:
+        list(pool.map(_warm_cache, *zip(*((case, way) for case in CASES for way in WAYS), strict=True)))
+    print(torch.cuda.get_device_name())
+    for case, make in CASES.items():
+        launch = launcher(make())
+        variants = {"untraced": Variant(launch), "itself": Variant(launch)}
+        times = interleaved(variants | {way: traced(launch, **options) for way, options in WAYS.items()})
+        print(
+            f"{case}: {statistics.median(times['untraced']):.1f} µs; against itself {slowdown(times['itself'], times['untraced']):+.2%}"
+        )
+        for way, options in WAYS.items():
+            with tl_trace.capture(**options) as trace:
+                launch()
+            kernel = trace.data.kernels[0]
+            cost = slowdown(times[way], times["untraced"])
+            print(f"  {way:16} {cost:+.2%}  {kernel.untraced_reason or kernel.traced} {' '.join(kernel.notes)}")
+
+
+if __name__ == "__main__":
+    main()

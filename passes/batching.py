@@ -1,0 +1,196 @@
+"""Turns marks into clock reads that are held in registers, and stores those together at the end of a stretch.
+
+    for k:  begin(a) x end(a) begin(b) y end(b)   ->   for k:  t0 = now(); x; t1 = now(); y; t2 = now(); store(t0, t1, t2)
+
+A store at each mark would sit between a wait and its MMA, where it costs twenty times as much.
+"""
+
+import struct
+from collections import Counter
+from dataclasses import dataclass, field
+
+import tvm
+from tvm import tirx
+
+from tl_trace import records
+from tl_trace.passes import instructions, ir
+from tl_trace.passes.tree import Mark, Node
+from tl_trace.records import Event, Value
+
+_MOST_HELD = 12
+_MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away
+_TIGHT_REGISTERS = 40
+_LONG_WORK = 1024  # statements; values are not held across a loop of more
+
+
+@dataclass
+class Held:
+    """A batch in the making."""
+
+    base: int = 0  # its first place in the registers, after those of batches around it
+    values: list[Value] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    readers: dict[int, Node] = field(default_factory=dict)  # where each clock was read
+    payloads: list[tuple[ir.Expr, int]] = field(default_factory=list)
+    fresh: int | None = None  # a reading that no statement has followed
+    recent: int | None = None  # one that only brief statements have followed
+
+
+class Batcher:
+    """Subclasses say what storing a batch means."""
+
+    def __init__(self, root: Node, watch: bool) -> None:
+        self.root, self._watch = root, watch
+        self.most_values = 1
+        self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
+        self._marked = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
+        self._tight = [
+            node.threads
+            for node in root.walk()
+            if node.op == "set_max_nreg" and node.stmt is not None and node.stmt.value.args[0].value <= _TIGHT_REGISTERS
+        ]
+
+    def store(self, held: Held) -> list[ir.Stmt]:
+        raise NotImplementedError
+
+    def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
+        """The fields of an `Event` that give its payload."""
+        return {}
+
+    def statements(self) -> list[ir.Stmt]:
+        return [*self._closed_body(self.root, 0, 0), *self._finish()]
+
+    def _closed_body(self, owner: Node, side: int, base: int) -> list[ir.Stmt]:
+        held = Held(base)
+        out = self._body(owner, side, held)
+        self._flush(held, (owner, side), out)
+        return out
+
+    def _body(self, owner: Node, side: int, held: Held) -> list[ir.Stmt]:
+        out: list[ir.Stmt] = []
+        for node in owner.bodies[side]:
+            begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
+            if len(held.values) >= self._most_held(node) and (begins_work or node.kind == "marker"):
+                self._flush(held, (owner, side), out)
+            self._marks(node.before, held, out)
+            if self._needs_empty_hands(node):
+                self._flush(held, (owner, side), out)
+            if node.op == "thread_return":
+                out += self._finish()
+            out += self._statement(node, held)
+            self._marks(node.after, held, out)
+        return out
+
+    def _statement(self, node: Node, held: Held) -> list[ir.Stmt]:
+        if node.kind == "marker":
+            return []
+        if not (
+            node in self._marked
+            or node.aside
+            or any(leaf.op == "thread_return" for leaf in node.children for leaf in leaf.walk())
+        ):
+            timed = [leaf for leaf in node.leaves() if not leaf.is_free]
+            if timed or node.kind == "loop":
+                brief = node.kind != "loop" and all(leaf.op in instructions.BRIEF for leaf in timed)
+                held.fresh, held.recent = None, held.recent if brief else None
+            return [node.stmt]
+        if node.through:
+            bodies = [self._body(node, 0, held)]
+        else:
+            bodies = [self._closed_body(node, side, held.base + len(held.values)) for side in range(len(node.bodies))]
+            held.fresh = held.recent = None
+        stmt = ir.rebuilt(node.stmt, [ir.sequence(body) for body in bodies])
+        outermost = node.aside and not (node.parent and node.parent.aside)
+        return [ir.helper("aside_begin"), stmt, ir.helper("aside_end")] if outermost else [stmt]
+
+    def _needs_empty_hands(self, node: Node) -> bool:
+        if node.through:
+            return False
+        loops = [each for each in node.walk() if each.kind == "loop"]
+        if any(
+            loop in self._marked
+            or loop.may_take_seconds
+            or (loop.origin and loop.weight > _LONG_WORK and not loop.is_unrolled)
+            for loop in loops
+        ):
+            return True
+        return any(leaf.op in instructions.EXITS for leaf in node.leaves())
+
+    def _most_held(self, node: Node) -> int:
+        return _MOST_HELD_WHEN_TIGHT if any((node.threads & few).any() for few in self._tight) else _MOST_HELD
+
+    def _marks(self, marks: list[Mark], held: Held, out: list[ir.Stmt]) -> None:
+        for mark in marks:
+            payload = self.payload(held, mark.payload, out)
+            clock = held.recent if mark.spot.site.automatic and mark.edge != "end" else held.fresh
+            empty = mark.edge == "end" and any(e.spot == mark.spot.index and e.clock == clock for e in held.events)
+            if clock is None or empty or (held.values[clock] == "narrow" and is_wide(mark.node)):
+                kind: Value = "wide" if is_wide(mark.node) else "narrow"
+                clock = held.fresh = held.recent = self.hold(held, kind, ir.helper_value("int64", "now"), out)
+                held.readers[clock] = mark.node
+            held.events.append(Event(mark.spot.index, mark.edge, clock, **payload))  # type: ignore[arg-type]
+        moves = [mark for mark in marks if mark.spot.site.kind != "arrive"]
+        if self._watch and moves:
+            out.append(_note(moves[-1]))
+
+    def hold(self, held: Held, kind: Value, value: ir.Expr, out: list[ir.Stmt]) -> int:
+        """Keeps a value in the batch, and gives its place there."""
+        wide = kind == "wide" or (kind == "data" and value.dtype == "int64")
+        how = "hold_wide" if wide else "hold_float" if value.dtype == "float32" else "hold"
+        place = len(held.values)
+        out.append(ir.helper(how, held.base + place, value))
+        held.values += [kind, "data"] if wide else [kind]
+        self.most_values = max(self.most_values, held.base + len(held.values))
+        return place
+
+    def _flush(self, held: Held, body: tuple[Node, int], out: list[ir.Stmt]) -> None:
+        if held.values:
+            out += self.store(held)
+            self.stored[body] += -(-len(held.values) // records.VALUES_PER_RECORD)
+            vars(held).update(vars(Held(held.base)))
+
+    def _finish(self) -> list[ir.Stmt]:
+        return [ir.helper("finish"), *[ir.helper("note", records.FINISHED, 0)] * self._watch]
+
+
+class Timeline(Batcher):
+    def __init__(self, root: Node, watch: bool) -> None:
+        super().__init__(root, watch)
+        self.batches: list[records.Batch] = []
+
+    def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
+        if payload is None:
+            return {}
+        if isinstance(payload, tirx.IntImm | tirx.FloatImm):
+            bits = (
+                struct.unpack("I", struct.pack("f", payload.value))[0] if payload.dtype == "float32" else payload.value
+            )
+            return {"dtype": str(payload.dtype), "constant": bits}
+        place = next((at for known, at in held.payloads if tvm.ir.structural_equal(known, payload)), None)
+        if place is None:
+            place = self.hold(held, "data", payload, out)
+            if not ir.find(payload, tirx.BufferLoad | tirx.Call):  # it cannot change within the batch
+                held.payloads.append((payload, place))
+        return {"dtype": str(payload.dtype), "payload": place}
+
+    def store(self, held: Held) -> list[ir.Stmt]:
+        self.batches.append(batch := records.Batch(tuple(held.values), tuple(held.events), settled=not held.base))
+        values = [ir.helper_value("uint32", "held", held.base + at) for at in range(len(held.values))]
+        size = records.VALUES_PER_RECORD
+        stores = [
+            ir.helper("store", record, 0 if record else len(self.batches), *values[record * size :][:size])
+            for record in range(batch.records)
+        ]
+        return [*stores, ir.helper("advance", batch.records)]
+
+
+def is_wide(node: Node) -> bool:
+    """Whether a clock read at `node` takes all 64 bits: seconds may pass between two reads in its loop or kernel."""
+    region = next(outer for outer in node.ancestors() if outer.kind == "loop" or outer.parent is None)
+    return any(child.may_take_seconds for child in region.children)
+
+
+def _note(mark: Mark) -> ir.Stmt:
+    loops = (outer.stmt for outer in mark.node.ancestors() if outer.origin is not None and outer.origin.kind == "loop")
+    iteration = next((ir.cast(loop.loop_var, "int32") for loop in loops if isinstance(loop, tirx.For)), -1)
+    return ir.helper("note", 2 * (mark.spot.index + 1) + (mark.edge == "begin"), iteration)

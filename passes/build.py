@@ -1,0 +1,57 @@
+"""How a twin is built. This travels in an attribute of its function, and so is part of TileLang's cache key."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilelang.ir import get_stmt_span
+
+from tl_trace.passes import ir
+from tl_trace.passes.placeholders import marker_in
+
+_ATTRIBUTE = "tl_trace.build"
+
+
+@dataclass(frozen=True)
+class Build:
+    level: str = "auto"  # one of `placement.LEVELS`
+    mode: str = "timeline"
+    shared_room: tuple[int, ...] = ()  # for a shared buffer: the dynamic shared memory that each kernel may take
+    watch: bool = False  # keep positions for finding hangs
+    fingerprint: str = ""
+
+    def applied_to(self, func: Any) -> Any:
+        """`func`, set to lower traced."""
+        places = [
+            (marker.file, marker.line) if (marker := marker_in(stmt)) else _place(stmt) for stmt in ir.walk(func.body)
+        ]
+        fingerprint = hashlib.sha256(json.dumps([_own_code(), places]).encode()).hexdigest()
+        return func.with_attr(_ATTRIBUTE, json.dumps(asdict(replace(self, fingerprint=fingerprint))))
+
+
+def build_of(func: Any) -> Build | None:
+    if func.attrs is None or _ATTRIBUTE not in func.attrs:
+        return None
+    fields = json.loads(str(func.attrs[_ATTRIBUTE]))
+    return Build(**fields | {"shared_room": tuple(fields["shared_room"])})
+
+
+def untraced(func: Any) -> Any:
+    return func.without_attr(_ATTRIBUTE) if build_of(func) else func
+
+
+def _place(stmt: ir.Stmt) -> tuple[str, int] | None:
+    span = get_stmt_span(stmt)
+    return None if span is None else (str(span.source_name.name), span.line)
+
+
+@cache
+def _own_code() -> str:
+    """A digest of all that shapes a twin, so that no other release's twin is taken from the cache."""
+    from tl_trace import model, records
+
+    files = [*sorted(Path(__file__).parent.glob("*.*")), Path(records.__file__), Path(model.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,92 @@
+"""Joins TileLang's pass pipeline: strips markers before its first pass and, in a twin, records before its last."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tilelang.instrumentation
+import tvm
+from tvm import tirx
+
+from tl_trace.errors import TwinError
+from tl_trace.passes import emission, ir
+from tl_trace.passes.build import Build, build_of
+from tl_trace.passes.origins import Source
+from tl_trace.passes.placeholders import markers_in, without_markers
+from tl_trace.passes.stripping import strip
+from tl_trace.passes.tracking import Tracker
+
+_LAST = "MakePackedAPI"  # barriers and shared memory are final by now, and parameters can still be added
+_UNKNOWN_PASSES = "its lowering runs other passes than those of TileLang 0.1.15 and 0.1.16 for CUDA, HIP and the CPU"
+
+
+class _Tool(tilelang.instrumentation.PassInstrumentationTool):
+    """Lives for one compilation, which may lower several modules."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._starting = False
+        self._twin: tuple[Build, Tracker] | None = None
+
+    def create_pass_instrument(self) -> object:
+        return _Instrument(self)
+
+    @contextmanager
+    def pipeline_scope(self, base_phase: str) -> Iterator[None]:
+        self._depth, self._starting = 0, True
+        try:
+            yield
+            if self._twin is not None:
+                raise TwinError(_UNKNOWN_PASSES)
+        finally:
+            self._starting, self._twin = False, None
+
+    def before(self, mod: Any, name: str) -> None:
+        self._depth += 1
+        if self._starting:
+            self._starting = False
+            self._start(mod)
+        if self._depth > 1 or self._twin is None:
+            return
+        build, tracker = self._twin
+        if name != _LAST:
+            _update(mod, lambda _, body: tracker.before(name, body))
+        elif tracker.lowered:
+            self._twin = None
+            emission.insert(mod, build, tracker)
+
+    def after(self, mod: Any, name: str) -> None:
+        self._depth -= 1
+        if not self._depth and self._twin is not None:
+            tracker = self._twin[1]
+            _update(mod, lambda function, body: tracker.after(name, function, body))
+
+    def _start(self, mod: Any) -> None:
+        if build := next(filter(None, map(build_of, mod.functions.values())), None):
+            tracker = Tracker(Source())
+            _update(mod, lambda function, body: tracker.after("", function, strip(body, tracker.source)))
+            self._twin = build, tracker
+        else:
+            _update(mod, lambda _, body: without_markers(body) if markers_in(body) else body)
+
+
+@tvm.ir.instrument.pass_instrument
+class _Instrument:
+    def __init__(self, tool: _Tool) -> None:
+        self._tool = tool
+
+    def run_before_pass(self, mod: Any, info: Any) -> None:
+        self._tool.before(mod, str(info.name).rpartition(".")[2])
+
+    def run_after_pass(self, mod: Any, info: Any) -> None:
+        self._tool.after(mod, str(info.name).rpartition(".")[2])
+
+
+def _update(mod: Any, change: Callable[[str, ir.Stmt], ir.Stmt]) -> None:
+    for name, func in list(mod.functions.items()):
+        if isinstance(func, tirx.PrimFunc) and not (body := change(name.name_hint, func.body)).same_as(func.body):
+            mod.update_func(name, func.with_body(body, func.span))
+
+
+def install() -> None:
+    tilelang.instrumentation.register_pass_instrumentation_tool("tl_trace", _Tool)

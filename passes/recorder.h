@@ -1,0 +1,81 @@
+// What every way of recording shares. tl_trace/records.py describes the buffer and defines the capitals.
+// In a kernel, __tl_l is the launch, __tl_w the writer's state and __tl_v the values held until their batch is stored.
+
+template <unsigned... Threads> struct __tl_team {
+  static constexpr unsigned size = sizeof...(Threads);
+};
+
+// Which writer a thread is, counting threads in groups of `Grain`; -1 if none.
+template <unsigned Grain, unsigned... Threads> __TL_FUNCTION int __tl_rank(__tl_team<Threads...>, unsigned thread) {
+  int rank = -1, next = 0;
+  ((rank = thread / Grain == Threads / Grain ? next : rank, ++next), ...);
+  return rank;
+}
+
+__TL_FUNCTION long long __tl_address(const __tl_launch& launch, unsigned record) {
+  return launch.records + (long long)record * __TL_RECORD_BYTES;
+}
+
+__TL_FUNCTION void __tl_put_clocks(bool on, long long at) {
+  unsigned long long cycles = __tl_now(), ns = __tl_timer();
+  __tl_put(on, at, cycles, cycles >> 32, ns, ns >> 32);
+}
+
+// The first record after the header of a writer's slot, or 0 if it is not to record.
+template <bool WholeWarp>
+__TL_FUNCTION unsigned __tl_claim(const __tl_launch& launch, unsigned block, int rank, unsigned writers, bool writes) {
+  unsigned distance = block - (unsigned)launch.first;
+  unsigned row = (unsigned long long)distance * launch.inverse >> 32;
+  bool on = (rank >= 0) & (row < (unsigned)launch.count) & (row * (unsigned)launch.step == distance);
+  unsigned slot = row * writers + rank;
+  if (__builtin_expect(launch.replays != 0, 0)) {
+    volatile unsigned* counter = (volatile unsigned*)launch.replays + slot;
+    unsigned replay = on ? *counter : __TL_GRAPH_OFF;
+    if (WholeWarp) __tl_warp_sync();
+    on = replay != __TL_GRAPH_OFF;
+    if (on & writes) *counter = replay + 1;
+    slot += (replay & ((unsigned)launch.ring - 1)) * (unsigned)launch.count * writers;
+  }
+  unsigned header = slot * (unsigned)launch.slot;
+  __tl_put_clocks(on & writes, __tl_address(launch, header));
+  return on ? header + __TL_HEADER_RECORDS : 0;
+}
+
+__TL_FUNCTION void __tl_end_clocks(const __tl_launch& launch, bool on, unsigned first) {
+  __tl_put_clocks(on, __tl_address(launch, first - __TL_HEADER_RECORDS) + __TL_RECORD_BYTES);
+}
+
+__TL_FUNCTION void __tl_seal(const __tl_launch& launch, bool on, unsigned first, unsigned count) {
+  long long at = __tl_address(launch, first - __TL_HEADER_RECORDS) + 2 * __TL_RECORD_BYTES;
+  __tl_put(on, at, launch.stamp, __tl_sm(), count, 0);
+}
+
+// A payload's read of global memory. Out of bounds it gives 0, as TileLang's own reads do.
+template <typename T> __TL_FUNCTION T __tl_read(const T* data, long long index, bool inside) {
+  return inside && data ? data[index] : T(0);
+}
+
+__TL_FUNCTION unsigned __tl_bits(float value) {
+  union { float number; unsigned bits; } both = {value};
+  return both.bits;
+}
+
+#define __tl_open(...) __tl_launch __tl_l = {__VA_ARGS__}
+#define __tl_hold(i, value) __tl_v[i] = (unsigned)(value)
+#define __tl_hold_float(i, value) __tl_v[i] = __tl_bits(value)
+#define __tl_hold_wide(i, value) \
+  { unsigned long long __tl_x = (value); __tl_v[i] = __tl_x; __tl_v[i + 1] = __tl_x >> 32; }
+#define __tl_held(i) __tl_v[i]
+#define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
+
+// These enclose control flow that is there for markers alone.
+#define __tl_aside_begin()
+#define __tl_aside_end()
+
+// When watching for hangs, each writer of every block keeps its position in host memory.
+#define __tl_watch(block, ...)                                                                       \
+  const int __tl_me = __tl_rank<1>(__tl_team<__VA_ARGS__>(), __TL_THREAD);                            \
+  const long long __tl_at = __tl_me < 0 || !__tl_l.positions ? 0 : __tl_l.positions +                \
+      ((long long)(block) * __tl_team<__VA_ARGS__>::size + __tl_me) * __TL_RECORD_BYTES
+#define __tl_note(position, iteration) \
+  __tl_put(__tl_at != 0, __tl_at, __tl_l.stamp, position, iteration, 0)

@@ -1,0 +1,64 @@
+// Keeps count, total, minimum and maximum per spot.
+// All lanes of a warp read the same clock. So in a loop, lane n of the writer's warp keeps spot n's tally in its
+// registers, and one update serves all spots of a batch. Other spots go straight to the slot.
+struct __tl_writer {
+  unsigned first, lane;
+  bool writes;
+  unsigned picked, low, high;
+  unsigned long long count, total;
+};
+
+__TL_FUNCTION unsigned long long* __tl_tally_of(const __tl_launch& launch, const __tl_writer& writer, unsigned spot) {
+  return (unsigned long long*)__tl_address(launch, writer.first + spot * __TL_TALLY_RECORDS);
+}
+
+template <bool Lanes, unsigned Spots, unsigned... Threads>
+__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block) {
+  int rank = __tl_rank<Lanes ? __TL_WARP : 1>(__tl_team<Threads...>(), thread);
+  bool writes = __tl_rank<1>(__tl_team<Threads...>(), thread) >= 0;
+  unsigned first = __tl_claim<Lanes>(launch, block, rank, sizeof...(Threads), writes);
+  __tl_writer writer = {first, thread % __TL_WARP, writes && first, 0, ~0u, 0, 0, 0};
+  for (unsigned spot = 0; spot < Spots; ++spot) {
+    long long at = (long long)__tl_tally_of(launch, writer, spot);
+    __tl_put(writer.writes, at, 0, 0, 0, 0);
+    __tl_put(writer.writes, at + __TL_RECORD_BYTES, ~0u, ~0u, 0, 0);
+  }
+  if (Lanes) __tl_warp_sync();
+  return writer;
+}
+
+__TL_FUNCTION void __tl_add(const __tl_launch& launch, const __tl_writer& writer, unsigned spot,
+                            unsigned long long cycles) {
+  if (writer.writes) __tl_accumulate(__tl_tally_of(launch, writer, spot), 1, cycles, cycles, cycles);
+}
+
+// `lanes` has a bit for each lane that has picked a duration.
+__TL_FUNCTION void __tl_add_picked(__tl_writer& writer, unsigned lanes) {
+  bool hit = writer.lane < 32 && lanes >> writer.lane & 1;
+  unsigned cycles = hit ? writer.picked : 0;
+  writer.count += hit;
+  writer.total += cycles;
+  writer.low = hit && cycles < writer.low ? cycles : writer.low;
+  writer.high = cycles > writer.high ? cycles : writer.high;
+  writer.picked = 0;
+}
+
+__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer) {
+  __tl_end_clocks(launch, writer.writes, writer.first);
+  if (writer.first && writer.count)
+    __tl_accumulate(__tl_tally_of(launch, writer, writer.lane), writer.count, writer.total, writer.low, writer.high);
+  __tl_seal(launch, writer.writes, writer.first, 0);
+}
+
+#define __tl_start(block, values, lanes, spots, ...) \
+  unsigned __tl_v[values];                           \
+  unsigned long long __tl_since[spots + 1];          \
+  __tl_writer __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __TL_THREAD, block)
+#define __tl_enter(spot, i) __tl_since[spot] = __tl_v[i]
+#define __tl_enter_wide(spot, i) __tl_since[spot] = __tl_wide(i)
+#define __tl_elapsed(spot, i) (__tl_v[i] - (unsigned)__tl_since[spot])
+#define __tl_leave(spot, i) __tl_add(__tl_l, __tl_w, spot, __tl_elapsed(spot, i))
+#define __tl_leave_wide(spot, i) __tl_add(__tl_l, __tl_w, spot, __tl_wide(i) - __tl_since[spot])
+#define __tl_pick(spot, i) __tl_w.picked = __tl_w.lane == spot ? __tl_elapsed(spot, i) : __tl_w.picked
+#define __tl_tally(lanes) __tl_add_picked(__tl_w, lanes)
+#define __tl_finish() __tl_close(__tl_l, __tl_w)

@@ -1,0 +1,61 @@
+// Appends batches to the writer's slot, directly or by way of shared memory.
+// A thread that is no writer has an `end` of 0, so one comparison both elects and checks the bound.
+struct __tl_writer {
+  unsigned next, end, first;
+};
+
+#ifdef __TL_SHARED
+#define __TL_ROOM extern __attribute__((shared)) __attribute__((aligned(16))) __tl_record __tl_room[]
+struct alignas(16) __tl_record {
+  unsigned a, b, c, d;
+};
+#endif
+
+// `shared` is where the block's records start in shared memory, and `stride` how many each writer has there.
+template <unsigned... Threads>
+__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, unsigned shared,
+                                     unsigned stride) {
+  int rank = __tl_rank<1>(__tl_team<Threads...>(), thread);
+  unsigned first = __tl_claim<false>(launch, block, rank, sizeof...(Threads), true);
+  unsigned next = stride ? shared + rank * stride : first;
+  return {next, first ? next + (unsigned)launch.capacity : 0, first};
+}
+
+__TL_FUNCTION void __tl_append(const __tl_launch& launch, const __tl_writer& writer, unsigned record, unsigned number,
+                               unsigned a = 0, unsigned b = 0, unsigned c = 0) {
+#ifdef __TL_SHARED
+  __TL_ROOM;
+  if (writer.next < writer.end) __tl_room[writer.next + record] = {number, a, b, c};
+#else
+  __tl_put(writer.next < writer.end, __tl_address(launch, writer.next) + record * __TL_RECORD_BYTES, number, a, b, c);
+#endif
+}
+
+__TL_FUNCTION void __tl_move_on(__tl_writer& writer, unsigned records) {
+  unsigned next = writer.next + records;
+  writer.next = next < __TL_MOST_RECORDS ? next : __TL_MOST_RECORDS;
+}
+
+__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer) {
+  bool on = writer.end != 0;
+  unsigned start = writer.end - (unsigned)launch.capacity, count = writer.next - start;
+#ifdef __TL_SHARED
+  __TL_ROOM;
+  __tl_end_clocks(launch, on, writer.first);
+  unsigned used = !on ? 0 : count < (unsigned)launch.capacity ? count : (unsigned)launch.capacity;
+#pragma unroll 4
+  for (unsigned i = 0; i < used; ++i) ((__tl_record*)__tl_address(launch, writer.first))[i] = __tl_room[start + i];
+  __tl_seal(launch, on, writer.first, count);
+#else
+  __tl_end_clocks(launch, on, start);
+  __tl_seal(launch, on, start, count);
+#endif
+  if (on & (count > (unsigned)launch.capacity)) *(volatile unsigned*)launch.wanted = count;
+}
+
+#define __tl_start(block, values, shared, stride, ...) \
+  unsigned __tl_v[values];                             \
+  __tl_writer __tl_w = __tl_begin<__VA_ARGS__>(__tl_l, __TL_THREAD, block, shared, stride)
+#define __tl_store(...) __tl_append(__tl_l, __tl_w, __VA_ARGS__)
+#define __tl_advance(records) __tl_move_on(__tl_w, records)
+#define __tl_finish() __tl_close(__tl_l, __tl_w)

@@ -1,0 +1,27 @@
+"""Compares a twin's generated source with its untraced build's."""
+
+import difflib
+import re
+
+_RECORDING = re.compile(
+    r"// tl_trace helpers begin.*?// tl_trace helpers end"
+    r"|// tl_trace layout \w+"
+    r"|__tl_aside_begin\(\);.*?__tl_aside_end\(\);"
+    r"|^ *__tl_[^\n]*$"
+    r"|^[^\n(]*\btl_trace_shared\[\];$",
+    re.DOTALL | re.MULTILINE,
+)
+_PARAMETER = re.compile(r"(, )?[\w* ]+ tl_trace_\w+")
+_SUFFIX = re.compile(r"(?<=\w)(?:_\d+)+\b")  # stock TileLang numbers names anew in each run
+
+
+def differences(untraced: str, traced: str) -> list[str]:
+    """The lines that differ apart from recording, each after a + or a -."""
+    lines = difflib.unified_diff(_lines(untraced), _lines(traced), lineterm="", n=0)
+    return [line for line in list(lines)[2:] if not line.startswith("@@")]
+
+
+def _lines(source: str) -> list[str]:
+    lines = (line.strip() for line in _RECORDING.sub("", source).splitlines())
+    lines = (_PARAMETER.sub("", line) if "tl_trace_" in line else line for line in lines if line)
+    return [_SUFFIX.sub("", line) for line in lines]

@@ -1,0 +1,67 @@
+"""Stats mode: a batch's readings are added to totals instead of being stored.
+
+t0 = now(); x; t1 = now(); y; t2 = now()   ->   lane a takes t1 - t0, lane b takes t2 - t1, and both add it up
+"""
+
+from tvm import tirx
+
+from tl_trace.errors import MarkerError
+from tl_trace.passes import ir
+from tl_trace.passes.batching import Batcher, Held
+from tl_trace.passes.threads import Threads
+from tl_trace.passes.tree import Node, Spot
+
+_LANES = 32
+
+
+class Tallies(Batcher):
+    def __init__(self, root: Node, watch: bool, spots: list[Spot], threads: Threads, writers: list[int]) -> None:
+        super().__init__(root, watch)
+        for spot in spots:
+            if spot.queued:
+                raise MarkerError(
+                    spot.site.file,
+                    spot.site.line,
+                    f"the begins and ends of {spot.site.name!r} are matched from their records, which stats mode does "
+                    'not keep; use mode="timeline", or begin and end it in one block of statements',
+                )
+        whole_warps = threads.count % threads.warp_size == 0 and threads.warp_size >= _LANES
+        self.uses_lanes = whole_warps and len({thread // threads.warp_size for thread in writers}) == len(writers)
+        self._threads = threads
+        self._began: dict[int, tuple[bool, bool]] = {}  # by spot: whether its start was read wide, and by every lane
+
+    def _by_all_lanes(self, node: Node) -> bool:
+        for outer in node.ancestors():
+            if outer.kind in ("if", "loop"):
+                assert outer.stmt is not None
+                tests = (
+                    (outer.stmt.min, outer.stmt.extent) if isinstance(outer.stmt, tirx.For) else (outer.stmt.condition,)
+                )
+                if not all(map(self._threads.same_in_each_warp, tests)):
+                    return False
+        lanes = node.threads.reshape(-1, self._threads.warp_size)
+        return bool((lanes == lanes[:, :1]).all())
+
+    def store(self, held: Held) -> list[ir.Stmt]:
+        out: list[ir.Stmt] = []
+        picked = 0
+        for event in held.events:
+            spot, value, reader = event.spot, held.base + event.clock, held.readers[event.clock]
+            wide, shared = held.values[event.clock] == "wide", self.uses_lanes and self._by_all_lanes(reader)
+            if event.edge != "end":
+                self._began[spot] = wide, shared
+                out.append(ir.helper("enter_wide" if wide else "enter", spot, value))
+            if event.edge == "begin":
+                continue
+            began_wide, began_shared = self._began[spot]
+            if wide and began_wide:
+                out.append(ir.helper("leave_wide", spot, value))
+            elif shared and began_shared and spot < _LANES:
+                if picked >> spot & 1:
+                    out.append(ir.helper("tally", tirx.const(picked, "uint32")))
+                    picked = 0
+                out.append(ir.helper("pick", spot, value))
+                picked |= 1 << spot
+            else:
+                out.append(ir.helper("leave", spot, value))
+        return [*out, ir.helper("tally", tirx.const(picked, "uint32"))] if picked else out

@@ -1,0 +1,34 @@
+// What the recorder needs of an NVIDIA GPU.
+#define __TL_FUNCTION static __device__ __forceinline__
+#define __TL_WARP 32u
+#define __TL_THREAD (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))
+#define __tl_block() (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z))
+
+__TL_FUNCTION unsigned long long __tl_now() { return clock64(); }
+
+__TL_FUNCTION unsigned long long __tl_timer() {
+  unsigned long long ns;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+  return ns;
+}
+
+__TL_FUNCTION unsigned __tl_sm() {
+  unsigned sm;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+  return sm;
+}
+
+// A predicated store: no branch, so the warp stays converged and its code in one block.
+__TL_FUNCTION void __tl_put(bool on, long long at, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"((unsigned)on),
+               "l"(at), "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+__TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long count, unsigned long long total,
+                                   unsigned long long low, unsigned long long high) {
+  asm volatile("red.global.add.u64 [%0], %1; red.global.add.u64 [%0+8], %2;"
+               "red.global.min.u64 [%0+16], %3; red.global.max.u64 [%0+24], %4;" ::"l"(tally),
+               "l"(count), "l"(total), "l"(low), "l"(high));
+}
+
+__TL_FUNCTION void __tl_warp_sync() { __syncwarp(); }

@@ -1,0 +1,38 @@
+// What the recorder needs of an AMD GPU of the CDNA family.
+#define __TL_FUNCTION static inline __attribute__((device, always_inline))
+#define __TL_WARP 64u
+#define __TL_THREAD (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))
+#define __tl_block() (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z))
+
+// s_memtime, which HIP's clock64() reads too.
+__TL_FUNCTION unsigned long long __tl_now() { return __builtin_readcyclecounter(); }
+
+// s_memrealtime counts at a constant rate, which the host asks the runtime for.
+__TL_FUNCTION unsigned long long __tl_timer() { return __builtin_amdgcn_s_memrealtime(); }
+
+// s_getreg takes (size - 1) << 11 | offset << 6 | register. HW_ID is register 4, with the compute unit in bits
+// 8 to 11, the shader array in bit 12 and the shader engine in bits 13 and 14. XCC_ID is register 20.
+__TL_FUNCTION unsigned __tl_sm() {
+  unsigned unit = __builtin_amdgcn_s_getreg(6 << 11 | 8 << 6 | 4);
+#if defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
+  unit |= __builtin_amdgcn_s_getreg(3 << 11 | 20) << 7;
+#else
+  unit |= __builtin_amdgcn_s_getreg(15 << 6 | 4) << 7;  // chips of one die have up to eight engines
+#endif
+  return unit;
+}
+
+__TL_FUNCTION void __tl_put(bool on, long long at, unsigned a, unsigned b, unsigned c, unsigned d) {
+  typedef unsigned record __attribute__((ext_vector_type(4)));
+  if (on) *(volatile record*)at = record{a, b, c, d};
+}
+
+__TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long count, unsigned long long total,
+                                   unsigned long long low, unsigned long long high) {
+  __atomic_fetch_add(tally, count, __ATOMIC_RELAXED);
+  __atomic_fetch_add(tally + 1, total, __ATOMIC_RELAXED);
+  __atomic_fetch_min(tally + 2, low, __ATOMIC_RELAXED);
+  __atomic_fetch_max(tally + 3, high, __ATOMIC_RELAXED);
+}
+
+__TL_FUNCTION void __tl_warp_sync() { __builtin_amdgcn_wave_barrier(); }

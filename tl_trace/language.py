@@ -1,0 +1,113 @@
+"""`T.trace`: ranges, instants and begin/end pairs."""
+
+import functools
+import inspect
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import tilelang.language
+from tilelang.language.eager.builder import Builder, unwrap_expr
+from tilelang.language.kernel import KernelLaunchFrame
+from tvm import tirx
+
+from tl_trace.passes.origins import Source
+from tl_trace.passes.placeholders import Form, Marker
+from tl_trace.passes.stripping import TILELANG_FOLDER, strip
+
+PAYLOAD_TYPES = ("int32", "uint32", "int64", "float32")
+_COUNT = "_tl_trace_markers"  # on a builder: how many markers its function has
+
+
+class _Range(str):
+    """What `T.trace(...)` returns. It is a `str` because TileLang warns of any other unused value."""
+
+    marker: Marker
+
+    def __enter__(self) -> None:
+        self.marker = replace(self.marker, form="open")
+        tilelang.language.evaluate(self.marker.to_call())
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # Not an Exception: TileLang's own signal for a `break` or `continue` in a loop over Python values.
+        if error_type in (None, *(getattr(Builder, f"PythonLoop{way}", None) for way in ("Break", "Continue"))):
+            tilelang.language.evaluate(replace(self.marker, form="close", payload=None).to_call())
+
+
+class _Trace:
+    def __call__(self, name: str, payload: Any = None) -> _Range:
+        """A range when used in a `with`; on its own, an instant."""
+        made = _Range()
+        made.marker = _emit("instant", name, payload)
+        return made
+
+    def begin(self, name: str, payload: Any = None) -> None:
+        """Starts a range that may cross others, or loop iterations."""
+        _emit("begin", name, payload)
+
+    def end(self, name: str) -> None:
+        """Ends the oldest open range of this name."""
+        _emit("end", name, None)
+
+
+def _emit(form: Form, name: str, payload: Any) -> Marker:
+    builder = Builder.current()
+    if builder is None:
+        caller = inspect.stack(0)[2]
+        marker = Marker(form, 0, name, caller.filename, caller.lineno)
+    else:
+        marker = Marker(form, getattr(builder, _COUNT, 0), name, builder.current_file, builder.current_line)
+    if builder is None or KernelLaunchFrame.Current() is None:
+        raise marker.error("this marker is outside a kernel; move it inside `with T.Kernel(...)`")
+    if not isinstance(name, str):
+        raise marker.error(
+            f"a marker's name must be a Python string, not {type(name).__name__}; pass values as payload="
+        )
+    marker = replace(marker, name=name.encode(errors="backslashreplace").decode(), payload=_payload(marker, payload))
+    setattr(builder, _COUNT, marker.number + 1)
+    tilelang.language.evaluate(marker.to_call())
+    return marker
+
+
+def _payload(marker: Marker, value: Any) -> Any:
+    if value is None:
+        return None
+    value = unwrap_expr(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        if not -(2**63) <= int(value) < 2**63:
+            raise marker.error(f"the payload {value} does not fit an int64; pass a smaller number")
+        return tirx.IntImm("int32" if -(2**31) <= int(value) < 2**31 else "int64", int(value))
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if 3.4028234e38 < abs(float(value)) < float("inf"):
+            raise marker.error(f"the payload {value} does not fit a float32; pass a smaller number")
+        return tirx.FloatImm("float32", float(value))
+    kind = str(value.dtype) if isinstance(value, tirx.PrimExpr) else type(value).__name__
+    if not isinstance(value, tirx.PrimExpr) or kind not in PAYLOAD_TYPES:
+        raise marker.error(
+            f"a payload is one {', '.join(PAYLOAD_TYPES[:-1])} or {PAYLOAD_TYPES[-1]} value, not {kind}; "
+            'convert it, as in T.cast(x, "int32")'
+        )
+    return value
+
+
+def install() -> None:
+    """Adds `T.trace`, checks markers when a kernel is defined, and makes TileLang's macros show the user's line."""
+    tilelang.language.trace = _Trace()
+    get, set_fileline = Builder.get, Builder.set_fileline
+
+    @functools.wraps(get)
+    def get_checked(builder: Any) -> Any:
+        func = get(builder)
+        if hasattr(builder, _COUNT):
+            strip(func.body, Source())
+        return func
+
+    @functools.wraps(set_fileline)
+    def set_users_line(builder: Any, filename: str, lineno: int, name: str) -> None:
+        set_fileline(builder, filename, lineno, name)
+        if filename.startswith(TILELANG_FOLDER) and builder._span_pending is not None:
+            for file, line, _ in builder.macro_fileline_stack:
+                if not file.startswith(TILELANG_FOLDER):
+                    builder._span_pending = (*builder._span_pending[:2], file, line)
+
+    Builder.get, Builder.set_fileline = get_checked, set_users_line

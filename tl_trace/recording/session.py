@@ -1,0 +1,246 @@
+"""One capture in progress: which launches go to twins, and where those put their records.
+
+`Function.launch` and `acquire` run at every launch, so they do little and never wait for the GPU.
+"""
+
+import ctypes
+import itertools
+import secrets
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import tvm_ffi
+
+from tl_trace.options import Options
+from tl_trace.recording import devices, graphs, planning, twins
+from tl_trace.recording.ledger import Kept, Ledger, Sample
+from tl_trace.recording.positions import Boards
+from tl_trace.recording.recipes import Recipe, names_of
+from tl_trace.records import ACQUIRE, LAUNCH_FIELDS, RECORD_BYTES
+from tl_trace.slots import Plan
+
+_FIELDS = struct.Struct(f"{len(LAUNCH_FIELDS)}q")
+_NO_RECORDING = ctypes.create_string_buffer(_FIELDS.size)
+_GROWTH = 2  # after an overflow, later launches get this many times the records that a writer wanted
+_SHRINKING = 8  # when the device is out of memory, the next try asks for this many times less
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.paused = False  # this thread's launches are the autotuner's
+        self.call: tuple[Function, int, int, int | None] | None = None  # function, number, index and priority
+        self.fields = ctypes.create_string_buffer(_FIELDS.size)
+        self.address = ctypes.addressof(self.fields)
+
+
+this_thread = _Thread()
+
+
+def acquire(kernel: int, x: int, y: int, z: int, needed: int, wished: int) -> int:
+    """Called by a twin just before each of its kernels starts. Gives the address of that kernel's `LAUNCH_FIELDS`."""
+    if (call := this_thread.call) is not None:
+        try:
+            if fields := call[0].fields(kernel, (x, y, z), needed, wished, *call[1:]):
+                _FIELDS.pack_into(this_thread.fields, 0, *fields)
+                return this_thread.address
+        except Exception as error:  # the launch goes ahead, and records nothing
+            call[0].notes[f"A launch ran unrecorded: {error}."] = None
+    return ctypes.addressof(_NO_RECORDING)
+
+
+tvm_ffi.register_global_func(ACQUIRE, acquire, override=True)
+_ACQUIRE_FROM_C = twins.Acquire(acquire)
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.functions: dict[Recipe, Function] = {}
+        self.ledger = Ledger(options.memory)
+        self.numbers = itertools.count()
+        self.first_stamp = secrets.randbelow(1 << 30) + (1 << 30)  # so that no stale slot passes for a new one
+        self.lock = threading.Lock()
+        self.closed = False
+        self.notes: dict[str, None] = {}
+        self.building: Callable[[str], AbstractContextManager[Any]] = lambda name: nullcontext()
+
+    def function(self, recipe: Recipe) -> "Function":
+        with self.lock:
+            if recipe not in self.functions:
+                self.functions[recipe] = self.new_function(recipe)
+                self.ledger.samples.append(self.functions[recipe].sample)
+            return self.functions[recipe]
+
+    def new_function(self, recipe: Recipe) -> "Function":
+        return Function(self, recipe)
+
+
+class Function:
+    """A compiled function as one capture sees it. It has a kernel for each `T.Kernel`."""
+
+    def __init__(self, session: Session, recipe: Recipe) -> None:
+        self.session, self.recipe, self.options = session, recipe, session.options
+        self.chosen = [self.options.wants_kernel(names_of(kernel)) for kernel in recipe.kernels]
+        self.calls = 0
+        self.twin: twins.Twin | None = None
+        self.reason = ""  # why it has no twin
+        self.sample = Sample(sum(self.chosen))
+        self.nodes: list[graphs.Node] = []
+        self.captured = 0  # calls that were captured into a graph, and did not run
+        self.boards: dict[int, Boards] = {}
+        self.notes: dict[str, None] = {}
+        self.device: devices.Cpu | None = None
+        self._target = recipe.target
+        self._active = any(self.chosen)
+        self._watching = self.options.hang_after is not None
+        self._entry: Callable[..., Any] | None = None
+        self._plans: dict[tuple[Any, ...], Plan | None] = {}
+
+    def launch(self, untraced: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        number, index = next(self.session.numbers), self.calls
+        self.calls = index + 1
+        if not self._active:
+            return untraced(*args, **kwargs)
+        priority = self.choose(index)
+        if priority is None and not self._watching and not (self.sample.thinned and self._in_graph()):
+            return untraced(*args, **kwargs)
+        return self.run_twin(untraced, args, kwargs, number, index, priority)
+
+    def choose(self, index: int) -> int | None:
+        """A launch's priority in the sample, or None if it is not to be recorded."""
+        for each in self.options.launches:
+            if index in each:
+                return self.sample.offer()
+        return None if self.options.launches else self.sample.offer()
+
+    def run_twin(
+        self,
+        untraced: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        number: int,
+        index: int,
+        priority: int | None,
+    ) -> Any:
+        entry = self._entry or (self.prepare() if self._active else None)
+        if entry is None:
+            return untraced(*args, **kwargs)
+        this_thread.call = self, number, index, priority
+        try:
+            return entry(*args, **kwargs)
+        finally:
+            this_thread.call = None
+
+    def measured(self) -> dict[str, Any]:
+        """Fields of its kernels that come from timing it."""
+        return {}
+
+    def _in_graph(self) -> bool:
+        return self._target != "cpu" and devices.is_capturing()
+
+    def prepare(self) -> Callable[..., Any] | None:
+        """Builds the twin, or finds why there can be none."""
+        with self.session.building(self.recipe.kernels[0].function):
+            twin = twins.twin_of(self.recipe, self.options)
+            if isinstance(twin, str):
+                self.reason, self._active = twin, False
+                return None
+            self.boards = {index: Boards(layout) for index, layout in twin.layouts.items()}
+            self.twin, self._entry = twin, twin.entry(_ACQUIRE_FROM_C)
+        return self._entry
+
+    def fields(
+        self,
+        kernel: int,
+        grid: tuple[int, int, int],
+        needed: int,
+        wished: int,
+        number: int,
+        index: int,
+        priority: int | None,
+    ) -> tuple[int, ...] | None:
+        """The `LAUNCH_FIELDS` of one kernel's launch."""
+        session, twin = self.session, self.twin
+        if twin is None or not self.chosen[kernel]:
+            return None
+        device = self.device = devices.current(self._target)
+        stream = device.stream()
+        number = next(session.numbers) if kernel else number
+        stamp = session.first_stamp + number % (1 << 31)
+        if kernel not in twin.wanted:
+            twin.wanted[kernel] = device.word()
+        wanted = twin.wanted[kernel]
+        if needed < wished:  # a trip count depends on data
+            needed = max(needed, wanted.item() * _GROWTH)
+        shape = kernel, grid, needed, wished
+        with session.lock:
+            if session.closed:
+                return None
+            if device.is_capturing(stream):
+                return self._graph_fields(shape, stamp, device, wanted.ctypes.data)
+            watch = self.boards[kernel].address(device, stream, grid) if self._watching else 0
+            plan, address = (None, 0) if priority is None else self._allocate(shape, priority, device, stream)
+            if plan is None or priority is None:
+                return (0, 0, 0, 0, 1, 0, 0, stamp, 0, 0, 0, watch)
+            session.ledger.keep(
+                self.sample, Kept(kernel, number, index, plan, stamp, priority, device, stream, address)
+            )
+        return *_plan_fields(plan, address), stamp, wanted.ctypes.data, 0, 0, watch
+
+    def _plan(self, shape: tuple[Any, ...], room: int) -> Plan | None:
+        key = shape, room
+        if key not in self._plans:
+            assert self.twin is not None
+            if len(self._plans) > 4096:
+                self._plans.clear()
+            kernel, grid, needed, wished = shape
+            self._plans[key] = planning.plan(self.twin.layouts[kernel], grid, self.options.blocks, needed, wished, room)
+        return self._plans[key]
+
+    def _allocate(
+        self, shape: tuple[Any, ...], priority: int, device: devices.Cpu, stream: int
+    ) -> tuple[Plan | None, int]:
+        ledger = self.session.ledger
+        plan = self._plan(shape, ledger.cap // 2)
+        if plan is None:
+            self.notes["Some launches had no chosen block, or `memory` is too small for one block's records."] = None
+            return None, 0
+        size = plan.records * RECORD_BYTES
+        free = ledger.make_room(self.sample, priority, size)
+        if priority >= self.sample.threshold:
+            return None, 0
+        plan = plan if size <= free else self._plan(shape, free // 2)
+        while plan is not None:
+            size = plan.records * RECORD_BYTES
+            if address := device.allocate(size, stream):
+                return plan, address
+            self.notes["The device was short of memory, so some launches have fewer blocks traced, or none."] = None
+            plan = self._plan(shape, size // _SHRINKING)
+        if size > free:
+            self.notes[
+                "Some launches ran unrecorded, as other kernels had taken all of `memory`; raise it, or narrow `kernels`."
+            ] = None
+        return None, 0
+
+    def _graph_fields(self, shape: tuple[Any, ...], stamp: int, device: Any, wanted: int) -> tuple[int, ...] | None:
+        ledger = self.session.ledger
+        self.captured += shape[0] == self.chosen.index(True)
+        free = ledger.cap - ledger.used
+        plan = self._plan(shape, max(free // 2, 0) if not self.nodes else graphs.room_for_one(free))
+        node = plan and graphs.add_node(shape[0], plan, stamp, device, free)
+        if plan is None or not node:
+            self.notes["A launch in a CUDA graph found no memory for records; its replays are not counted."] = None
+            return None
+        if self._watching:
+            self.notes["Launches in CUDA graphs are not watched for hangs."] = None
+        self.nodes.append(node)
+        ledger.used += node.size
+        return *_plan_fields(plan, node.address), stamp, wanted, node.counters, node.ring, 0
+
+
+def _plan_fields(plan: Plan, address: int) -> tuple[int, ...]:
+    blocks = plan.blocks
+    return address, plan.capacity, plan.slot, blocks.start, blocks.step, -(-(1 << 32) // blocks.step), len(blocks)

@@ -1,0 +1,129 @@
+"""Builds a kernel's traced twin, checks it against the untraced build, and settles for less detail where it must."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tilelang.cache
+
+from tl_trace.errors import TraceError, TwinError
+from tl_trace.model import Array, Resources
+from tl_trace.options import Options
+from tl_trace.passes.build import Build, build_of, untraced
+from tl_trace.passes.placement import LEVELS
+from tl_trace.passes.sameness import differences
+from tl_trace.recording import devices, resources
+from tl_trace.recording.recipes import Recipe
+from tl_trace.records import Layout, layouts_in
+
+BACKENDS = {"cuda": "tvm_ffi", "hip": "tvm_ffi", "cpu": "cython"}
+Acquire = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
+_FEWER = {"auto": "only coarse ranges", "waits": "only waits, loops and markers", "markers": "only markers"}
+
+
+@dataclass(eq=False)
+class Twin:
+    kernel: Any  # its JITKernel
+    level: str
+    layouts: dict[int, Layout]
+    traced: dict[int, Resources] = field(default_factory=dict)
+    untraced: dict[int, Resources] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    wanted: dict[int, Array] = field(default_factory=dict)  # by kernel: the word where overflowing writers report
+
+    @property
+    def harm(self) -> tuple[int, int]:
+        """Blocks per SM lost, and bytes of spills gained."""
+        pairs = [(self.traced[index], before) for index, before in self.untraced.items()]
+        lost = sum(max(before.blocks_per_sm - after.blocks_per_sm, 0) for after, before in pairs)
+        return lost, sum(max(after.spill_bytes - before.spill_bytes, 0) for after, before in pairs)
+
+    @property
+    def complaint(self) -> str:
+        lost, spilled = self.harm
+        return " and ".join(
+            [f"{lost} fewer blocks per SM"] * bool(lost) + [f"{spilled} more bytes of spills"] * bool(spilled)
+        )
+
+    def entry(self, acquire: Any) -> Callable[..., Any]:
+        """What to call in place of the untraced build's executable."""
+        adapter = self.kernel.adapter
+        if self.kernel.execution_backend == "cython":
+            ctypes.c_void_p.in_dll(adapter.lib, "__tl_acquire").value = ctypes.cast(acquire, ctypes.c_void_p).value
+            return vars(adapter)["cython_wrapper"].forward
+        executable = adapter.get_exportable_executable()
+        return (executable.jit() if hasattr(type(executable), "jit") else executable).main
+
+
+def twin_of(recipe: Recipe, options: Options) -> Twin | str:
+    """The twin for these options, or the reason why there is none."""
+    own = build_of(recipe.func)
+    detail = own.level if own is not None and options.detail == Options.detail else options.detail
+    key = detail, options.mode, options.buffer, options.hang_after is not None
+    with recipe.lock:
+        if key not in recipe.twins:
+            try:
+                recipe.twins[key] = _build(recipe, Build(detail, options.mode, watch=key[-1]), options.buffer)
+            except TraceError as error:
+                recipe.twins[key] = str(error)
+            except Exception as error:  # whatever went wrong, the user's kernel can still run
+                lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+                gist = next((line for line in lines if "error" in line.lower() and ":" in line[:-1]), lines[0])
+                recipe.twins[key] = f"its twin did not compile ({type(error).__name__}: {gist[:300]})"
+        return recipe.twins[key]
+
+
+def _build(recipe: Recipe, build: Build, buffer: str) -> Twin:
+    backend, target = recipe.settings["execution_backend"], recipe.target
+    if target not in BACKENDS:
+        raise TwinError(f"its target, {target}, has no recorder; tl_trace records on CUDA, HIP and the CPU")
+    if backend != BACKENDS[target]:
+        raise TwinError(f'it runs on the {backend} back end; compile it with execution_backend="{BACKENDS[target]}"')
+    if buffer == "shared" and target != "cuda":
+        raise TwinError('a shared buffer is for CUDA alone; use buffer="global"')
+    stock = _compile(recipe, untraced(recipe.func)) if build_of(recipe.func) else None
+    adapter = recipe.adapter() if stock is None else stock.adapter
+    tried: list[Twin] = []
+    complaints = []
+    for level in LEVELS[LEVELS.index(build.level) :]:
+        twin = _twin(recipe, replace(build, level=level), adapter, buffer)
+        changed = differences(adapter.get_kernel_source(kernel_only=True), twin.kernel.get_kernel_source())
+        complaints.append(f"other code (first at `{changed[0][1:80]}`)" if changed else twin.complaint)
+        tried += [] if changed else [twin]
+        if not changed and (not twin.complaint or build.watch):
+            break
+    if not tried:
+        raise TwinError(f"its twin has {complaints[-1]}; if a CUDA postproc made the kernel, keep it registered")
+    best = min(tried, key=lambda twin: twin.harm)
+    if best.level != build.level:
+        best.notes += (
+            f'With detail "{build.level}" the twin had {complaints[0]}, so {_FEWER[best.level]} are recorded.',
+        )
+    if best.complaint:
+        best.notes += (f"The twin has {best.complaint} than the untraced kernel, which may distort its times.",)
+    return best
+
+
+def _compile(recipe: Recipe, func: Any) -> Any:
+    return tilelang.cache.cached(func, **recipe.settings)
+
+
+def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
+    kernel = _compile(recipe, build.applied_to(recipe.func))
+    twin = Twin(kernel, build.level, {layout.index: layout for layout in layouts_in(kernel.get_kernel_source())})
+    if not twin.layouts:
+        raise TwinError("its twin's source has no table of ranges; a CUDA postproc must leave comments in place")
+    device = devices.current(recipe.target)
+    if not isinstance(device, devices.Gpu) or device.target != "cuda":
+        return twin
+    with resources.loaded(stock, device) as before, resources.loaded(kernel.adapter, device) as after:
+        if buffer == "shared" and not build.shared_room:
+            rooms = [
+                before.shared_room(twin.layouts[i]) if i in twin.layouts else 0 for i in range(max(twin.layouts) + 1)
+            ]
+            return _twin(recipe, replace(build, shared_room=tuple(rooms)), stock, buffer)
+        for index, layout in twin.layouts.items():
+            twin.untraced[index] = before.resources(layout, layout.dynamic_shared)
+            twin.traced[index] = after.resources(layout, layout.launch_shared or layout.dynamic_shared)
+    return twin

@@ -1,0 +1,69 @@
+"""Runs a script or a module in this process, as `python` would."""
+
+import importlib.util
+import io
+import os
+import runpy
+import sys
+import threading
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from tl_trace.errors import FileError
+
+_INTERRUPTED = 130
+
+
+class Script:
+    def __init__(self, words: list[str], is_module: bool) -> None:
+        self._words, self._is_module = words, is_module
+        self._path = Path(os.path.abspath(words[0]))
+        self.name = words[0] if is_module else self._path.stem
+        sys.path[0] = os.getcwd() if is_module else str(self._path.resolve().parent)
+        if is_module and not (self.name.partition(".")[0] and importlib.util.find_spec(self.name.partition(".")[0])):
+            raise FileError(f"there is no module {self.name!r}; check its name and that it is installed")
+        if not is_module and not self._path.exists():
+            raise FileError(f"there is no script {words[0]!r}; check its path, and leave out `python`")
+
+    def run(self) -> int:
+        """Gives the exit code, having printed any traceback."""
+        sys.argv[:] = self._words
+        try:
+            self._execute()
+            for thread in threading.enumerate():  # a pool's idle workers only end with the interpreter
+                if not thread.daemon and thread is not threading.current_thread() and not _is_pooled(thread):
+                    thread.join()
+        except SystemExit as request:
+            if request.code is None or isinstance(request.code, int):
+                return request.code or 0
+            print(request.code, file=sys.stderr)
+            return 1
+        except BaseException as error:
+            ours = (__file__, runpy.__file__, "<frozen runpy>")
+            frames = error.__traceback__
+            for frame, _ in traceback.walk_tb(frames):
+                if frames is None or frame.f_code.co_filename not in ours:
+                    break
+                frames = frames.tb_next
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+            return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+    def _execute(self) -> None:
+        if self._is_module:
+            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+        elif self._path.is_dir():
+            runpy.run_path(self._words[0], run_name="__main__")
+        else:
+            main = sys.modules["__main__"] = ModuleType("__main__")
+            main.__file__, main.__loader__ = str(self._path), SourceFileLoader("__main__", str(self._path))
+            with io.open_code(str(self._path)) as file:
+                code = compile(file.read(), str(self._path), "exec", dont_inherit=True)
+            exec(code, vars(main))
+
+
+def _is_pooled(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None) or type(thread)
+    return getattr(target, "__module__", "").startswith("concurrent.futures")
