@@ -53,8 +53,8 @@ def slowdowns(built, delays, device, seconds):
                 times[delay].append(time.perf_counter() - start)
                 continue
             before, after = torch.cuda.Event(True), torch.cuda.Event(True)
-            torch.cuda._sleep(400_000)  # the launch is queued before the card gets to it
             cache.zero_()
+            torch.cuda._sleep(400_000)  # the launch is queued before the card gets to it
             before.record()
             launch()
             after.record()
