@@ -14,6 +14,8 @@ import tl_trace
 from benchmarks.real_kernels import harvesting
 from benchmarks.real_kernels.interception import Request
 from benchmarks.turns import one_line
+from tl_trace.passes.sameness import differences
+from tl_trace.records import layouts_in
 
 GOOD, SKIPPED = "equal", "stock fails"
 
@@ -47,9 +49,6 @@ def _check(task: tuple[Path, str, str | None]) -> tuple[str, list[str]]:
         return SKIPPED, []
     if detail is None:
         return "lowered", []
-
-    from tl_trace.passes.emission import layouts_in
-    from tl_trace.passes.sameness import differences
 
     request = harvesting.load(path)
     try:

@@ -29,24 +29,15 @@ class Result:
     card: str
     outputs: str
     stock_seconds: float  # to compile and call once
-    twin_seconds: float
+    twin_seconds: float  # the same, for each twin that was tried
     parts: list[Part]
     report: str
 
     @property
-    def timed(self) -> list[Kernel]:
-        return [part.kernel for part in self.parts if part.kernel.slowdown is not None and part.kernel.untraced_ns]
-
-    @property
-    def untraced_ns(self) -> float:
-        return sum(statistics.median(kernel.untraced_ns) for kernel in self.timed)
-
-    @property
     def slowdown(self) -> float | None:
-        """Of all its kernels together; None unless all were traced."""
-        if not self.parts or len(self.timed) < len(self.parts):
-            return None
-        return sum(kernel.slowdown * statistics.median(kernel.untraced_ns) for kernel in self.timed) / self.untraced_ns
+        """Of the whole function, whose kernels are timed together."""
+        traced = self.parts and not any(part.kernel.untraced_reason for part in self.parts)
+        return self.parts[0].kernel.slowdown if traced else None
 
     @property
     def uncovered(self) -> float:
@@ -95,7 +86,7 @@ def _table(results: dict[str, Result]) -> Table:
         kernels = [part.kernel for part in result.parts]
         table.add_row(
             name,
-            f"{result.untraced_ns / 1000:.1f}",
+            " ".join(f"{statistics.median(kernel.untraced_ns) / 1000:.1f}" for kernel in kernels if kernel.untraced_ns),
             "" if result.slowdown is None else f"{result.slowdown:+.1%}",
             result.outputs,
             ", ".join(kernel.detail for kernel in kernels),
