@@ -20,6 +20,7 @@ from tl_trace.records import Event, Value
 _MOST_HELD = 12
 _MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away
 _TIGHT_REGISTERS = 40
+_MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
 _LONG_WORK = 1024  # statements; values are not held across a loop of more
 
 
@@ -101,7 +102,7 @@ class Batcher:
             held.fresh = held.recent = None
         stmt = ir.rebuilt(node.stmt, [ir.sequence(body) for body in bodies])
         outermost = node.aside and not (node.parent and node.parent.aside)
-        return [ir.helper("aside_begin"), stmt, ir.helper("aside_end")] if outermost else [stmt]
+        return ir.aside(stmt) if outermost else [stmt]
 
     def _needs_empty_hands(self, node: Node) -> bool:
         if node.through:
@@ -138,7 +139,9 @@ class Batcher:
         wide = kind == "wide" or (kind == "data" and value.dtype == "int64")
         how = "hold_wide" if wide else "hold_float" if value.dtype == "float32" else "hold"
         place = len(held.values)
-        out.append(ir.helper(how, held.base + place, value))
+        stmt = ir.helper(how, held.base + place, value)
+        involved = kind == "data" and ir.find(value, _MAY_TAKE_LINES)
+        out += ir.aside(stmt) if involved else [stmt]
         held.values += [kind, "data"] if wide else [kind]
         self.most_values = max(self.most_values, held.base + len(held.values))
         return place

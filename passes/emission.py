@@ -95,8 +95,13 @@ class _Launches:
 
     def _on_cpu(self, top: Node, name: str, warp_size: int, arguments: dict[Any, Any], values: Values) -> Any:
         """All kernels of a function are loop nests in one C function."""
-        rows, layouts = [], []
-        for index, nest in _nests(top):
+        rows, layouts, outer = [], [], top
+        while (
+            len(busy := [node for node in outer.bodies[0] if _kernel_of(node) is not None]) == 1
+            and busy[0].kind == "scope"
+        ):
+            outer = busy[0]  # what the function assumes of its shapes encloses all kernels
+        for index, nest in _nests(outer):
             loops = {
                 node.origin.axis: node for node in nest.walk() if node.origin and node.origin.axis.startswith("block")
             }
@@ -110,11 +115,15 @@ class _Launches:
             frame = kernel.Frame(top, root, index, name, block, warp_size, arguments, domains)
             recorded = kernel.record(frame, self._build, self._tracker, values)
             inner = _put_back(root, [ir.helper("scope_begin"), *recorded.body, ir.helper("scope_end")], nest)
-            rows.append((nest, [ir.helper("ask", index, *grid, *recorded.needs), inner]))
+            rows.append((nest, [*ir.aside(ir.helper("ask", index, *grid, *recorded.needs)), inner]))
             layouts.append(recorded.layout)
         done = dict(rows)
-        stmts = [stmt for node in top.bodies[0] for stmt in done.get(node, [node.stmt])]
-        return ir.sequence([ir.helper("open"), *stmts]), layouts, {}, []
+        stmts = [stmt for node in outer.bodies[0] for stmt in done.get(node, [node.stmt])]
+        return _put_back(outer, [ir.helper("open"), *stmts]), layouts, {}, []
+
+
+def _kernel_of(node: Node) -> int | None:
+    return next((leaf.origin.kernel for leaf in node.leaves() if leaf.origin is not None), None)
 
 
 def _nests(top: Node) -> list[tuple[int, Node]]:
@@ -123,7 +132,7 @@ def _nests(top: Node) -> list[tuple[int, Node]]:
     row: list[Node] = []
     waiting: list[Node] = []
     for node in top.bodies[0]:
-        index = next((leaf.origin.kernel for leaf in node.leaves() if leaf.origin is not None), None)
+        index = _kernel_of(node)
         if index is None:
             waiting.append(node)
             continue

@@ -26,6 +26,7 @@ class _Tool(tilelang.instrumentation.PassInstrumentationTool):
     def __init__(self) -> None:
         self._depth = 0
         self._starting = False
+        self._failure: Exception | None = None
         self._twin: tuple[Build, Tracker] | None = None
 
     def create_pass_instrument(self) -> object:
@@ -33,13 +34,26 @@ class _Tool(tilelang.instrumentation.PassInstrumentationTool):
 
     @contextmanager
     def pipeline_scope(self, base_phase: str) -> Iterator[None]:
-        self._depth, self._starting = 0, True
+        self._depth, self._starting, self._failure = 0, True, None
         try:
-            yield
+            try:
+                yield
+            except Exception:
+                if self._failure is None:
+                    raise
+            if self._failure is not None:  # on its way through C++ it lost its type
+                raise self._failure
             if self._twin is not None:
                 raise TwinError(_UNKNOWN_PASSES)
         finally:
             self._starting, self._twin = False, None
+
+    def run(self, step: Callable[[Any, str], None], mod: Any, info: Any) -> None:
+        try:
+            step(mod, str(info.name).rpartition(".")[2])
+        except Exception as error:
+            self._failure = error
+            raise
 
     def before(self, mod: Any, name: str) -> None:
         self._depth += 1
@@ -76,10 +90,10 @@ class _Instrument:
         self._tool = tool
 
     def run_before_pass(self, mod: Any, info: Any) -> None:
-        self._tool.before(mod, str(info.name).rpartition(".")[2])
+        self._tool.run(self._tool.before, mod, info)
 
     def run_after_pass(self, mod: Any, info: Any) -> None:
-        self._tool.after(mod, str(info.name).rpartition(".")[2])
+        self._tool.run(self._tool.after, mod, info)
 
 
 def _update(mod: Any, change: Callable[[str, ir.Stmt], ir.Stmt]) -> None:

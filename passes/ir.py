@@ -141,6 +141,11 @@ def helper(name: str, *args: Any) -> Stmt:
     return tirx.Evaluate(helper_value("int32", name, *args))
 
 
+def aside(stmt: Stmt) -> list[Stmt]:
+    """Brackets recording code that may take lines other than a helper's call, so that it can be told from the kernel's."""
+    return [helper("aside_begin"), stmt, helper("aside_end")]
+
+
 def helper_value(dtype: Any, name: str, *args: Any) -> Expr:
     """A call of `__tl_<name>` in the headers."""
     return tirx.Call(dtype, _helper_op(name), list(args))

@@ -12,6 +12,7 @@ from tl_trace.passes import asides, ir, roles, sizing
 from tl_trace.passes.barriers import Barriers
 from tl_trace.passes.batching import Batcher, Timeline
 from tl_trace.passes.build import Build
+from tl_trace.passes.placeholders import Marker
 from tl_trace.passes.placement import Placer
 from tl_trace.passes.tallying import Tallies
 from tl_trace.passes.threads import Threads
@@ -57,6 +58,7 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
     placer = Placer(root, build, Barriers(root, threads, team), values)
     spots = placer.spots
     _check_queues(spots, team)
+    _check_placed(frame.top, frame.index, source.markers[frame.index], placer.placed)
     writers = sorted(((i, thread) for i, role in enumerate(team) for thread in role.writers), key=lambda each: each[1])
     lanes = [thread for _, thread in writers]
     sites, table = _sites(spots, team)
@@ -137,6 +139,17 @@ def _sites(spots: list[Spot], team: list[roles.Role]) -> tuple[tuple[Site, ...],
                 parent = -1 if spot.parent is None else table[spot.parent.index][column]
                 sites.append(replace(spot.site, role=role.name, parent=parent))
     return tuple(sites), tuple(map(tuple, table))
+
+
+def _check_placed(top: Node, index: int, markers: list[Marker], placed: set[int]) -> None:
+    """A range may lack a place only if the compiler removed all its statements."""
+    origins = {leaf.origin for leaf in top.leaves() if leaf.origin is not None and leaf.origin.kernel == index}
+    alive = {each.marker.number for origin in origins for each in origin.ranges}
+    for marker in markers:
+        if marker.number not in placed and marker.number in alive:
+            raise marker.error(
+                f"no place was found for {marker.name!r} in the lowered kernel; move it, and report this"
+            )
 
 
 def _check_queues(spots: list[Spot], team: list[roles.Role]) -> None:

@@ -68,7 +68,7 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 #define __tl_held(i) __tl_v[i]
 #define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
 
-// These enclose control flow that is there for markers alone.
+// These enclose recording code that is more than calls of helpers.
 #define __tl_aside_begin()
 #define __tl_aside_end()
 

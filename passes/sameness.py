@@ -6,12 +6,12 @@ import re
 _RECORDING = re.compile(
     r"// tl_trace helpers begin.*?// tl_trace helpers end"
     r"|// tl_trace layout \w+"
-    r"|__tl_aside_begin\(\);.*?__tl_aside_end\(\);"
+    r"|^( *)__tl_aside_begin\(\);.*?^\1__tl_aside_end\(\);"
     r"|^ *__tl_[^\n]*$"
     r"|^[^\n(]*\btl_trace_shared\[\];$",
     re.DOTALL | re.MULTILINE,
 )
-_PARAMETER = re.compile(r"(, )?[\w* ]+ tl_trace_\w+")
+_PARAMETERS = re.compile(r'^((?:extern "C" __global__ void|int32_t) .*?_kernel\w*)\(.*\)')
 _SUFFIX = re.compile(r"(?<=\w)(?:_\d+)+\b")  # stock TileLang numbers names anew in each run
 
 
@@ -23,5 +23,5 @@ def differences(untraced: str, traced: str) -> list[str]:
 
 def _lines(source: str) -> list[str]:
     lines = (line.strip() for line in _RECORDING.sub("", source).splitlines())
-    lines = (_PARAMETER.sub("", line) if "tl_trace_" in line else line for line in lines if line)
+    lines = (_PARAMETERS.sub(r"\1", line) for line in lines if line)
     return [_SUFFIX.sub("", line) for line in lines]

@@ -105,7 +105,7 @@ class Values:
     def _parameter(self, var: Any) -> Any:
         if var not in self.parameters:
             kind = var.type_annotation if var.dtype == "handle" else var.dtype
-            self.parameters[var] = self.added[var] = tirx.Var(f"tl_trace_value{len(self.added)}", kind)
+            self.parameters[var] = self.added[var] = tirx.Var(var.name, kind)  # the CPU target goes by names
         return self.parameters[var]
 
     def _local(self, buffer: Any, node: Node, occurrence: Occurrence, visible: list[Node], marker: Marker) -> Any:

@@ -44,7 +44,8 @@ def profile(
     session = Profiling(_parse(options), flush_l2)
     with recording(session) as trace:
         session.run(function, warmup, repeats)
-    return Trace(replace(trace.data, run=replace(trace.data.run, profiled=True, flushed_l2=session.flushed)))
+    trace._data = replace(trace.data, run=replace(trace.data.run, profiled=True, flushed_l2=session.flushed))
+    return trace
 
 
 def instrument(func: Any, detail: str = "auto") -> Any:
@@ -66,6 +67,8 @@ def recording(session: Session, whole_program: bool = False) -> Iterator[Trace]:
             yield trace
         finally:
             trace._data = collect(session)
+            if session.outer is not None:
+                session.outer.inner = trace
             if profiler is not None and not trace.data.run.stopped:
                 trace._data = host_timeline.added_to(trace.data, profiler)
 

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import tilelang.language
+from tilelang.cuda.language.warpgroup import WarpSpecializeFrame
 from tilelang.language.eager.builder import Builder, unwrap_expr
 from tilelang.language.kernel import KernelLaunchFrame
 from tvm import tirx
@@ -91,9 +92,9 @@ def _payload(marker: Marker, value: Any) -> Any:
 
 
 def install() -> None:
-    """Adds `T.trace`, checks markers when a kernel is defined, and makes TileLang's macros show the user's line."""
+    """Adds `T.trace`, checks markers when a kernel is defined, and gives every statement the user's own line."""
     tilelang.language.trace = _Trace()
-    get, set_fileline = Builder.get, Builder.set_fileline
+    get, set_fileline, statement_frame = Builder.get, Builder.set_fileline, Builder._current_stmt_frame
 
     @functools.wraps(get)
     def get_checked(builder: Any) -> Any:
@@ -110,4 +111,9 @@ def install() -> None:
                 if not file.startswith(TILELANG_FOLDER):
                     builder._span_pending = (*builder._span_pending[:2], file, line)
 
-    Builder.get, Builder.set_fileline = get_checked, set_users_line
+    @functools.wraps(statement_frame)
+    def innermost_frame(builder: Any) -> Any:  # or every statement in a `T.ws` has the line of its `with`
+        frame = statement_frame(builder)
+        return frame.frames[-1] if isinstance(frame, WarpSpecializeFrame) else frame
+
+    Builder.get, Builder.set_fileline, Builder._current_stmt_frame = get_checked, set_users_line, innermost_frame

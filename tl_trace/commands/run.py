@@ -91,7 +91,10 @@ def _recording(options: Options, output: Path) -> Iterator[Trace]:
     with ExitStack() as stack:
         if options.hang_after is not None:
             stack.enter_context(watching(session, options.hang_after, on_hang))
-        yield stack.enter_context(recording(session, whole_program=True))
+        yield (trace := stack.enter_context(recording(session, whole_program=True)))
+    if session.inner is not None and not trace.data.kernels:
+        _say("the script traced all its launches itself, so this is its last trace, made with its own options")
+        trace._data = session.inner.data
 
 
 @contextmanager

@@ -64,14 +64,14 @@ def _run(session: Session) -> Run:
         notes.append("Kernels ran on several devices, whose clocks need not agree.")
     if options.hang_after is not None:
         notes.append("Watching for hangs writes to host memory at each mark, which slows kernels down.")
-    if not functions:
-        notes.append("No TileLang kernel was launched in this process while tracing was on.")
-    elif not any(any(function.chosen) for function in functions):
+    if session.inner is not None:
+        notes.append("Launches inside an inner capture() or profile() went to its trace, not this one.")
+    if functions and not any(any(function.chosen) for function in functions):
         seen = dict.fromkeys(f"{k.function} ({k.name}, {_place(k)})" for f in functions for k in f.recipe.kernels)
         notes.append(
             f"No kernel matches {', '.join(options.kernels)}. These were launched: {'; '.join(list(seen)[:20])}."
         )
-    elif options.launches and not any(function.sample.offered for function in functions):
+    elif functions and options.launches and not any(function.sample.offered for function in functions):
         most = max(function.calls for function in functions if any(function.chosen))
         notes.append(f"No launch was chosen: `launches` counts each kernel's from 0, and none had more than {most}.")
     rank = os.environ.get("RANK", "")

@@ -32,10 +32,7 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
         with _lock:
             if _open and _open[-1][1] not in (None, threading.get_ident()):
                 raise TraceError("another thread has a capture open, which sees all threads' launches; use that one")
-            if _open:
-                _open[-1][0].notes[
-                    "Launches inside an inner capture() or profile() went to its trace, not this one."
-                ] = None
+            session.outer = _open[-1][0] if _open else None
             _open.append(entry)
             undo.callback(_open.remove, entry)
             for owner, name, replacement in _replacements(session):

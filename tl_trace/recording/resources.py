@@ -2,12 +2,13 @@
 
 import ctypes
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
+
+import tvm
 
 from tl_trace.model import Resources
 from tl_trace.recording.devices import DeviceError, Gpu
@@ -73,6 +74,4 @@ def loaded(adapter: Any, device: Gpu) -> Iterator[Compiled]:
 def _library(adapter: Any) -> bytes:
     if cached := getattr(adapter, "libpath", None):
         return Path(cached).read_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        adapter.rt_mod.export_library(path := f"{folder}/kernel.tar")
-        return Path(path).read_bytes()
+    return tvm.get_global_func("runtime.ModulePackImportsToTensor")(adapter.rt_mod).numpy().tobytes()

@@ -64,6 +64,8 @@ class Session:
         self.first_stamp = secrets.randbelow(1 << 30) + (1 << 30)  # so that no stale slot passes for a new one
         self.lock = threading.Lock()
         self.closed = False
+        self.outer: Session | None = None  # the capture that this one is inside
+        self.inner: Any = None  # the trace of the last capture inside this one
         self.notes: dict[str, None] = {}
         self.building: Callable[[str], AbstractContextManager[Any]] = lambda name: nullcontext()
 
@@ -84,7 +86,7 @@ class Function:
     def __init__(self, session: Session, recipe: Recipe) -> None:
         self.session, self.recipe, self.options = session, recipe, session.options
         self.chosen = [self.options.wants_kernel(names_of(kernel)) for kernel in recipe.kernels]
-        self.calls = 0
+        self.calls, self.indices = 0, itertools.count()
         self.twin: twins.Twin | None = None
         self.reason = ""  # why it has no twin
         self.sample = Sample(sum(self.chosen))
@@ -100,8 +102,8 @@ class Function:
         self._plans: dict[tuple[Any, ...], Plan | None] = {}
 
     def launch(self, untraced: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        number, index = next(self.session.numbers), self.calls
-        self.calls = index + 1
+        number, index = next(self.session.numbers), next(self.indices)
+        self.calls += 1
         if not self._active:
             return untraced(*args, **kwargs)
         priority = self.choose(index)

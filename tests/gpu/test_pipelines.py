@@ -1,0 +1,144 @@
+"""Specialised and pipelined kernels on the GPU."""
+
+import numpy as np
+import pytest
+import tilelang
+import tilelang.language as T
+import torch
+
+import tl_trace
+from examples.attention import FAST_MATH, attention
+from examples.gemm import gemm
+from examples.roles import roles
+from tests.kernels import ints, payloads, rows, traced
+from tl_trace import links
+
+pytestmark = pytest.mark.gpu
+UNSPECIALISED = {"tl.disable_warp_specialized": True}
+
+
+def run(func, pass_configs=FAST_MATH, **options):
+    """The trace of one launch, having checked that its result is bit for bit the untraced one."""
+    kernel = tilelang.compile(func, out_idx=[-1], pass_configs=pass_configs)
+    inputs = [torch.randn(*map(int, p.shape), dtype=p.torch_dtype(), device="cuda") for p in kernel.params[:-1]]
+    expected = kernel(*inputs)
+    with tl_trace.capture(**options) as trace:
+        result = kernel(*inputs)
+    described = trace.data.kernels[0]
+    assert (described.untraced_reason, described.notes) == ("", ())
+    assert torch.equal(result, expected)
+    assert described.traced.spill_bytes <= described.untraced.spill_bytes
+    return trace
+
+
+@pytest.mark.parametrize("detail", ["markers", "auto"])
+@pytest.mark.parametrize(
+    "make, warps", [(gemm, {"producer": [0], "consumer": [4, 8]}), (roles, {"producer": [4], "consumer": [0]})]
+)
+def test_loads_are_the_producers_and_mmas_the_consumers(make, warps, detail):
+    trace = run(make(512, 512, 512), detail=detail)
+    for name, role in ("load", "producer"), ("mma", "consumer"):
+        own = rows(trace, name, block=3)
+        assert [(r["role"], r["warp"], r["payload"]) for r in own] == [
+            (role, w, k) for w in warps[role] for k in range(8)
+        ]
+    loads, mmas = rows(trace, "load", block=3), rows(trace, "mma", block=3)
+    assert all(loads[mma["payload"]]["start_ns"] < mma["start_ns"] for mma in mmas)
+
+
+@pytest.mark.parametrize("stages, steps", [(0, 8), (1, 8), (2, 8), (3, 8), (4, 8), (4, 2)])
+def test_each_iteration_appears_once_under_software_pipelining(stages, steps):
+    trace = run(gemm(256, 256, 32 * steps, 64, 64, 32, stages, 128), UNSPECIALISED)
+    assert payloads(trace, "load", block=1) == payloads(trace, "mma", block=1) == list(range(steps))
+    if stages > 1:
+        copies, mmas = rows(trace, "load (in flight)", block=1), rows(trace, "mma", block=1)
+        assert [copy["payload"] for copy in copies] == list(range(steps))
+        assert all(c["start_ns"] + c["duration_ns"] <= m["start_ns"] for c, m in zip(copies, mmas, strict=True))
+
+
+@pytest.mark.parametrize("detail", ["auto", "ops"])
+def test_attention_adds_up_and_no_wait_ends_before_its_signal(detail):
+    trace = run(attention(1, 8, 2048), detail=detail)
+    data = trace.data
+    top = np.array([site.nested and site.parent < 0 for site in data.sites])[data.totals["site"]]
+    covered = np.bincount(data.totals["writer"][top], data.totals["cycles"][top]) / data.writers["cycles"]
+    assert 0.95 < covered.min() and covered.max() <= 1
+    source, wait = links.links(data)
+    spans, blocks, steps = trace.spans, 128, 16
+    # Q, K and V reach two consumers; each consumer frees K and V for all but the last two turns; one TMA store.
+    assert len(source) == blocks * (2 * (1 + 2 * steps) + 2 * 2 * (steps - 2) + 1)
+    start, duration = (spans[column].to_numpy() for column in ("start_ns", "duration_ns"))
+    assert (start[source] <= start[wait] + duration[wait]).all()
+
+
+def test_stats_agree_with_the_timeline():
+    def cycles(**options):
+        kernel = tilelang.compile(attention(1, 8, 4096), out_idx=[3], pass_configs=FAST_MATH)
+        inputs = torch.randn(3, 1, 4096, 8, 128, dtype=torch.float16, device="cuda")
+        data = tl_trace.profile(lambda: kernel(*inputs), repeats=5, detail="markers", **options).data
+        sums = (np.bincount(data.totals["site"], data.totals[column]) for column in ("count", "cycles"))
+        return {site.name: pair for site, pair in zip(data.sites, zip(*sums, strict=True), strict=True)}
+
+    timeline, stats = cycles(), cycles(mode="stats")
+    assert {name: count for name, (count, _) in stats.items()} == {name: count for name, (count, _) in timeline.items()}
+    for name in "qk", "softmax", "pv":
+        assert stats[name][1] == pytest.approx(timeline[name][1], rel=0.02)
+
+
+def test_a_shared_buffer_gives_the_same_spans():
+    def contents(trace):
+        return [(row["block"], row["warp"], row["name"], row["payload"]) for row in rows(trace, kind="range")]
+
+    in_global, in_shared = (run(gemm(512, 512, 1024), detail="markers", buffer=way) for way in ("global", "shared"))
+    assert contents(in_shared) == contents(in_global) != []
+
+
+def filling(words, turns):
+    @T.prim_func
+    def main(Out: T.Tensor((2, 128), "int32")):
+        with T.Kernel(2, threads=128) as block:
+            big = T.alloc_shared((words,), "int32")
+            thread = T.get_thread_binding()
+            big[words - 1 - thread] = 0
+            for i in T.serial(turns):
+                with T.trace("step", payload=i):
+                    big[words - 1 - thread] += i
+            Out[block, thread] = big[words - 1 - thread]
+
+    return main
+
+
+def test_a_full_shared_buffer_counts_what_it_drops():
+    out = ints([[0] * 128] * 2, "cuda")
+    trace = traced(filling(224 * 256, 1000), out, buffer="shared")
+    kept = payloads(trace, "step", block=0)
+    assert 16 <= len(kept) < 1000 and kept == list(range(len(kept)))
+    assert trace.launches["dropped"].to_pylist() == [2 * (1000 - len(kept))]
+    assert (out == sum(range(1000))).all()
+
+
+def test_no_room_for_a_shared_buffer_gives_both_sizes():
+    with tl_trace.capture(buffer="shared", detail="markers") as trace:
+        tilelang.compile(filling(227 * 256, 100))(ints([[0] * 128] * 2, "cuda"))
+    assert "needs at least 256 bytes, and 0 are free" in trace.data.kernels[0].untraced_reason
+
+
+def test_roles_by_hand_in_a_two_dimensional_block_with_a_swizzle():
+    @T.prim_func
+    def main(Out: T.Tensor((8, 8, 64), "int32")):
+        with T.Kernel(8, 8, threads=(16, 4)) as (bx, by):
+            T.use_swizzle(4)
+            x, y = T.get_thread_binding(0), T.get_thread_binding(1)
+            if y < 2:
+                with T.trace("low", payload=bx + 8 * by):
+                    Out[by, bx, y * 16 + x] = 1
+            else:
+                with T.trace("high"):
+                    Out[by, bx, y * 16 + x] = 2
+                if x == 5 and y == 3:
+                    T.trace("one thread", payload=y * 16 + x)
+
+    trace = traced(main, torch.zeros(8, 8, 64, dtype=torch.int32, device="cuda"))
+    assert [(row["block"], row["warp"], row["payload"]) for row in rows(trace, "low")] == [(b, 0, b) for b in range(64)]
+    assert [row["warp"] for row in rows(trace, "high")] == [1] * 64
+    assert payloads(trace, "one thread") == [53] * 64

@@ -1,0 +1,187 @@
+"""Tracing inside programs that know nothing of it."""
+
+import functools
+import threading
+
+import pytest
+import tilelang
+import tilelang.language as T
+import torch
+import tvm
+from tilelang.jit.adapter import CythonKernelAdapter
+from tilelang.jit.kernel import JITKernel
+
+import tl_trace
+from tests.kernels import build, counting, ints, payloads, rows
+from tl_trace.errors import OptionError, TraceError
+from tl_trace.model import Resources
+from tl_trace.passes import emission
+from tl_trace.recording import twins
+
+
+def scaling(factor):
+    @T.prim_func
+    def main(In: T.Tensor((256,), "float32"), Out: T.Tensor((256,), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            for i in T.Parallel(128):
+                Out[block * 128 + i] = In[block * 128 + i] * factor
+
+    return main
+
+
+def test_kernels_compiled_earlier_held_in_caches_and_sharing_a_name(device):
+    held = functools.lru_cache(lambda factor: build(scaling(factor), device, out_idx=[1]))
+    x = torch.arange(256.0, device=device)
+    held(2.0)(x)
+    with tl_trace.capture() as trace:
+        results = [held(2.0)(x), held(3.0)(x), held(2.0)(x)]
+    assert [result[5].item() for result in results] == [10, 15, 10]
+    first, second, third = trace.launches["kernel"].to_pylist()
+    assert first == third != second
+    assert [kernel.launch_count for kernel in trace.data.kernels] == [2, 1]
+    assert {row["name"] for row in rows(trace)} == {"store In → Out"}
+    assert "__tl_" not in held(2.0).get_kernel_source()
+
+
+def test_choosing_kernels_and_launches(device):
+    count, scale = build(counting(), device), build(scaling(2.0), device, out_idx=[1])
+
+    def run(**options):
+        with tl_trace.capture(**options) as trace:
+            for _ in range(6):
+                count(ints([0] * 4, device))
+                scale(torch.ones(256, device=device))
+        return [(row["kernel"], row["index"]) for row in trace.launches.to_pylist()], " ".join(trace.data.run.notes)
+
+    assert run(kernels="count*", launches="1,4:")[0] == [("count_kernel", index) for index in (1, 4, 5)]
+    assert run(kernels="test_programs.py:*", launches=2)[0] == [("main_kernel", 2)]
+    chosen, notes = run(kernels="absent")
+    assert chosen == [] and "scaling.main" in notes
+    assert "none had more than 6" in run(launches=10)[1]
+
+
+def test_threads_are_traced(device):
+    kernel = build(counting(), device)
+
+    def work():
+        for _ in range(20):
+            kernel(ints([0] * 4, device))
+
+    with tl_trace.capture(detail="markers") as trace:
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert sorted(trace.launches["index"].to_pylist()) == list(range(80))
+    assert trace.spans.num_rows == 80 * 32
+
+
+def patched():
+    owners = tvm.runtime.Executable, tvm.runtime.Module, JITKernel, CythonKernelAdapter, torch.cuda.CUDAGraph
+    return [dict(vars(owner)) for owner in owners]
+
+
+def test_nested_captures_and_an_exception_leave_tilelang_as_it_was(device):
+    kernel, out, before = build(counting(), device), ints([0] * 4, device), patched()
+    with pytest.raises(KeyError), tl_trace.capture(detail="markers") as outer:
+        kernel(out)
+        with tl_trace.capture(mode="stats") as inner:
+            kernel(out)
+        with pytest.raises(TraceError, match="still being recorded"):
+            outer.report()
+        kernel(out)
+        raise KeyError
+    assert (outer.launches.num_rows, inner.launches.num_rows) == (2, 1)
+    assert "inner capture" in outer.data.run.notes[0]
+    assert patched() == before
+
+
+def test_a_twin_that_cannot_be_built_leaves_the_program_running(device, monkeypatch, capsys):
+    monkeypatch.setattr(emission, "insert", lambda *_: 1 / 0)
+    out = ints([0] * 3, device)
+    with tl_trace.capture() as trace:
+        build(counting(3, 17), device)(out)
+    assert out.tolist() == [17] * 3
+    assert "ZeroDivisionError" in trace.data.kernels[0].untraced_reason
+    trace.report()
+    assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "spills, level, note",
+    [
+        ({"auto": 8}, "waits", "8 more bytes of spills, so only waits"),
+        ({"auto": 8, "waits": 8}, "markers", "so only markers"),
+        ({"auto": 8, "waits": 8, "markers": 8}, "auto", "may distort"),
+    ],
+)
+def test_a_twin_that_spills_gives_up_waits_last(monkeypatch, spills, level, note):
+    make = twins._twin
+
+    def with_spills(recipe, build, *rest):
+        twin = make(recipe, build, *rest)
+        twin.untraced[0], twin.traced[0] = Resources(32, 0, 1), Resources(32, spills.get(build.level, 0), 1)
+        return twin
+
+    monkeypatch.setattr(twins, "_twin", with_spills)
+    with tl_trace.capture() as trace:
+        build(counting(2, 30 + len(spills)), "cpu")(ints([0, 0], "cpu"))
+    assert trace.data.kernels[0].detail == level
+    assert note in " ".join(trace.data.kernels[0].notes)
+
+
+def test_an_instrumented_function_records_only_in_a_capture(device):
+    kernel, out = build(tl_trace.instrument(counting(), detail="markers"), device), ints([0] * 4, device)
+    assert "__tl_now()" in kernel.get_kernel_source().split("helpers end")[-1]
+    kernel(out)
+    assert out.tolist() == [8] * 4
+    with tl_trace.capture() as trace:
+        kernel(out)
+    kernel(out)
+    assert [row["payload"] for row in rows(trace)] == list(range(8)) * 4
+
+
+def test_profile_repeats_and_times_both_builds(device):
+    kernel, out = build(counting(), device), ints([0] * 4, device)
+    trace = tl_trace.profile(lambda: kernel(out), repeats=7, detail="markers", flush_l2=False)
+    described = trace.data.kernels[0]
+    assert trace.launches["index"].to_pylist() == list(range(7)) and described.launch_count == 7
+    assert len(described.untraced_ns) == 7 and described.slowdown is not None
+    assert payloads(trace, "step") == list(range(8)) * 28
+    assert trace.data.run.profiled and not trace.data.run.flushed_l2
+    assert tl_trace.profile(lambda: kernel(out)).data.run.flushed_l2 == (device == "cuda")
+
+
+@pytest.mark.gpu
+def test_the_autotuner_sees_no_twin():
+    @tilelang.autotune(configs=[{"factor": 2.0}, {"factor": 4.0}], warmup=1, rep=1)
+    @tilelang.jit(out_idx=[1], target="cuda")
+    def tuned(factor=1.0):
+        return scaling(factor)
+
+    with tl_trace.capture() as trace:
+        kernel = tuned()
+        kernel(torch.ones(256, device="cuda"))
+    assert [described.launch_count for described in trace.data.kernels] == [1]
+    assert trace.launches.num_rows == 1 and "__tl_" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"detail": "all"}, "use one of auto, markers, ops"),
+        ({"detial": "auto"}, "no option 'detial'"),
+        ({"launches": "5:2"}, "such as 3 or 10:20"),
+        ({"blocks": -1}, "indices from 0"),
+        ({"blocks": []}, "would select nothing"),
+        ({"memory": "lots"}, "such as 256MiB"),
+        ({"memory": 256}, "give a unit"),
+        ({"host": "yes"}, "True or False"),
+        ({"kernels": 3}, "give globs"),
+        ({"mode": "stats", "buffer": "shared"}, "needs no buffer"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(OptionError, match=message):
+        tl_trace.capture(**options)
