@@ -61,11 +61,10 @@ def measure(examples: Path, case: Case) -> Generator[None, None, Result]:
     return Result(trace.data.run.card, outputs, stock_seconds, twin_seconds, parts, report.getvalue())
 
 
-def compile_stock(request: Request, target: Any = None) -> Any:
+def compile_stock(request: Request) -> Any:
     return tilelang.compile(
         request.func,
         out_idx=None if "tilelang_out_idx" in request.func.attrs else request.out_idx or None,
-        target=target,
         pass_configs=request.pass_configs,
         compile_flags=request.compile_flags or None,
     )
