@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 class Case:
     """The first kernel that `script` compiles when `call` is evaluated in it, or else when it runs as a program.
 
-    Its floats are drawn from a normal distribution and its bytes evenly. Wider integers may be indices, so
-    `integers` gives each such input's value.
+    Its floats are drawn from a normal distribution and its bytes evenly. It takes no indices.
     """
 
     script: str
     call: str = ""
     sizes: dict[str, int] = field(default_factory=dict)  # its dynamic extents
-    integers: dict[str, int] = field(default_factory=dict)
 
 
 ATTENTION = "flash_attention/example_{}.py".format
@@ -43,12 +41,6 @@ CASES = {
         "linear_attention/example_linear_attn_fwd.py", "tl_fused_chunk_fwd_kernel(8, 2048, 32, 128, 128)"
     ),
     "mamba_state": Case("linear_attention/example_mamba_chunk_state.py"),
-    "topk_radix": Case(
-        "deepseek_v32/topk_selector.py",
-        "run_regression_perf()",
-        sizes={"batch": 64, "seq_len": 32768},
-        integers={"index": 0, "starts": 0, "ends": 32768, "workspace": 0},
-    ),
     "convolution": Case("convolution/example_convolution.py", "run_regression_perf()"),
     "gemm": Case("gemm/example_gemm.py", f"matmul.compile({CUBE}, block_M=128, block_N=128, block_K=32)"),
     "gemm_persistent": Case("gemm/example_gemm_persistent.py", "main()"),

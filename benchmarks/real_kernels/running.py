@@ -83,7 +83,7 @@ def inputs_for(request: Request, case: Case, device: str) -> list[torch.Tensor]:
         elif tensor.element_size() == 1:
             tensor.random_()
         else:
-            tensor.fill_(case.integers[buffer.name])
+            raise ValueError(f"{buffer.name} may hold indices, which random values would send out of bounds")
         inputs.append(tensor)
     return inputs
 
