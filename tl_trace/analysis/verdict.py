@@ -59,15 +59,14 @@ class _Finding:
 def limiting_role(times: Sequence[RoleTime]) -> RoleTime:
     """The role whose writers work longest. The others feed it, or wait for it."""
 
-    def works(time: RoleTime, index: int) -> bool:
-        site = time.data.sites[index]
-        only_feeds = site.op == "load" and (site.issue_only or site.includes_waits)
-        return (
-            site.nested and site.op != "loop" and not only_feeds and activity_of(time.data.sites, index) not in STALLS
-        )
-
     def work(time: RoleTime) -> float:
-        cycles = sum(time.self_cycles(site) for site in time.sites if works(time, site))
+        sites, waits_known = time.data.sites, _waits_recorded(time)
+        cycles = time.uncovered_cycles() if waits_known else 0
+        for index in time.sites:
+            site = sites[index]
+            only_feeds = site.op == "load" and (site.issue_only or site.includes_waits)
+            if site.nested and not only_feeds and activity_of(sites, index) not in STALLS:
+                cycles += time.self_cycles(index) if waits_known or site.op != "loop" else 0
         return cycles / max(1, len(time.writers)) / (time.coverage or 1)
 
     return max(times, key=lambda time: (work(time), time.covered))
@@ -87,6 +86,10 @@ def verdict_of(time: RoleTime, waits: Sequence[Wait], overlap: Overlap | None, g
     sentences.insert(0 if leads else 2, grid.sentence)
     limit = grid.limit if leads else inside.limit
     return Verdict(limit, inside.limit, time.role, inside.range, shares, tuple(filter(None, sentences)))
+
+
+def _waits_recorded(time: RoleTime) -> bool:
+    return (time.data.kernels[time.kernel].detail or time.data.run.detail) != "markers"
 
 
 def _who(time: RoleTime) -> str:
@@ -134,9 +137,10 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     first, second, *_ = [*(shares[limit] for limit in ranked), 0, 0]
     found = [limit for limit in ranked if limit in _STALL_LIMITS and shares[limit] >= STALLED]
     found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) else []
-    if not found and (unknown + shares.get("mixed", 0) > UNEXPLAINED or not ranked):
-        hidden = f"{percent(unknown + shares.get('other', 0))} of {who}'s time is in no range of one kind of work"
-        return _largest(time, "undecided", f"Undecided: {hidden}")
+    unclear = unknown + shares.get("mixed", 0)
+    if not found and (unclear > UNEXPLAINED or not ranked):
+        opening = f"Undecided: {percent(unclear)} of {who}'s time is in no range, or in ranges that hold several things"
+        return _largest(time, "undecided", opening)
     order = [*found[:1], *(limit for limit in ranked if limit not in found[:1])]
     parts = [f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in order if shares[limit] >= MINOR]
     if not found:
@@ -170,8 +174,7 @@ def _arrival(time: RoleTime, waits: Sequence[Wait]) -> str:
     """Whether loads arrive in time."""
     own = [wait for wait in waits if wait.role == time.role and wait.activity == "load wait" and wait.count]
     if not own:
-        unseen = (time.data.kernels[time.kernel].detail or time.data.run.detail) == "markers"
-        return 'waits were not recorded; detail="auto" shows whether loads arrive in time' if unseen else ""
+        return "" if _waits_recorded(time) else 'waits were not recorded, so whether loads are late takes detail="auto"'
     if time.coverage < RECORDED:
         return ""
     lost, count = sum(wait.lost_share for wait in own), sum(wait.count for wait in own)
