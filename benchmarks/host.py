@@ -2,7 +2,7 @@
 
     python benchmarks/host.py [--spans 1000000] [--shapes loops short] [--only report export] [--rounds 3]
 
-Prints a Markdown table for each shape of trace: the best wall time of the rounds, and the peak resident memory.
+Prints a Markdown table for each shape of trace: the best round's wall time (CPU time), and peak resident memory.
 """
 
 import argparse
@@ -93,8 +93,8 @@ def write_trace(path: Path, shape: str, spans: int) -> None:
     storage.save(data, path)
 
 
-def measure(arguments: tuple[str, ...], folder: Path) -> tuple[float, float]:
-    """Seconds and peak megabytes of one process."""
+def measure(arguments: tuple[str, ...], folder: Path) -> tuple[float, float, float]:
+    """Wall seconds, CPU seconds and peak megabytes of one process."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
     with tempfile.TemporaryFile() as output:
         began = time.perf_counter()
@@ -106,7 +106,7 @@ def measure(arguments: tuple[str, ...], folder: Path) -> tuple[float, float]:
         if child.returncode not in FINISHED:
             output.seek(0)
             sys.exit(f"{' '.join(arguments)} failed:\n{output.read().decode()}")
-    return seconds, usage.ru_maxrss * 1024 / 1e6
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def main() -> None:
@@ -130,8 +130,8 @@ def main() -> None:
             for name, arguments in CASES.items():
                 if any(word in name for word in args.only):
                     small, large = (min(measure(arguments, f) for _ in range(args.rounds)) for f in folders)
-                    cells = " | ".join(f"{seconds:.2f} s, {memory:,.0f} MB" for seconds, memory in (small, large))
-                    print(f"| {name} | {cells} | {large[0] / small[0]:.1f}×, {large[1] / small[1]:.1f}× |", flush=True)
+                    cells = " | ".join(f"{wall:.2f} s ({cpu:.2f}), {mb:,.0f} MB" for wall, cpu, mb in (small, large))
+                    print(f"| {name} | {cells} | {large[0] / small[0]:.1f}×, {large[2] / small[2]:.1f}× |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tl_trace.analysis import sample
 from tl_trace.analysis.wording import printable
 from tl_trace.errors import OptionError
 from tl_trace.model import HOST, SPANS, Columns, Kernel, Run, Site, TraceData
-from tl_trace.render import bulk, pftrace
+from tl_trace.render import bulk
 from tl_trace.texts import respelled
 
 SPAN = "category in ('range', 'wait', 'instant', 'arrive', 'copy')"
@@ -322,7 +322,7 @@ def test_the_command_refuses_to_mix_modes_or_overwrite_its_input(tmp_path, capsy
 
 def test_a_failing_exporter_keeps_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "a.pftrace").write_text("good")
-    monkeypatch.setattr(pftrace, "_packets", lambda *_: 1 / 0)
+    monkeypatch.setattr("tl_trace.render.pftrace._packets", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Trace(pipeline()).export(tmp_path / "a.pftrace")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["good"]

@@ -83,6 +83,9 @@ class Tracks:
 def lanes(group: Array, start: Array, end: Array) -> Array:
     """For each interval, the lowest lane of its group that is free when it starts."""
     order = np.lexsort((end, start, group))
+    same = group[order[1:]] == group[order[:-1]]
+    crowded = group[order[1:][same & (start[order[1:]] < end[order[:-1]])]]
+    order = order[np.isin(group[order], crowded)]  # the other groups need only lane 0
     found: list[int] = []
     busy: list[tuple[int, int]] = []
     free: list[int] = []
@@ -94,7 +97,7 @@ def lanes(group: Array, start: Array, end: Array) -> Array:
             heapq.heappush(free, heapq.heappop(busy)[1])
         found.append(heapq.heappop(free) if free else len(busy))
         heapq.heappush(busy, (ends, found[-1]))
-    lane = np.empty(len(order), np.int64)
+    lane = np.zeros(len(group), np.int64)
     lane[order] = found
     return lane
 
@@ -104,13 +107,18 @@ def event_order(track: Array, start: Array, end: Array, instant: Array, depth: A
 
     Instants come first, so that one in a slice's last nanosecond lies inside it.
     """
+    track, depth = (keys.astype(np.min_scalar_type(int(keys.max(initial=0)))) for keys in (track, depth))  # radix sorts
     rows = np.flatnonzero(~instant)
     length = (end - start)[rows]
     order = np.lexsort((depth[rows], np.where(length, -length, np.iinfo(np.int64).min), start[rows], track[rows]))
-    rows, turn = rows[order], 2 * np.arange(len(rows))
-    closing = np.where(length[order], -turn - 1, turn + 1)  # innermost first; an empty slice right after its begin
-    order = np.lexsort((np.r_[turn, closing], np.r_[start[rows], end[rows]], np.tile(track[rows], 2)))
-    return np.r_[np.flatnonzero(instant), np.r_[rows, ~rows][order]]
+    rows, is_empty = rows[order], length[order] == 0
+    # The sort is stable, so in one nanosecond: ends, innermost first, then begins, an empty slice's with its end.
+    begins = rows.repeat(1 + is_empty)
+    begins[np.flatnonzero(is_empty) + np.arange(1, is_empty.sum() + 1)] = ~rows[is_empty]
+    events = np.r_[~rows[~is_empty][::-1], begins]
+    own = np.where(events < 0, ~events, events)
+    order = np.lexsort((np.where(events < 0, end[own], start[own]), track[own]))
+    return np.r_[np.flatnonzero(instant), events[order]]
 
 
 def _crossing(events: Array, instant: Array) -> Array:

@@ -27,6 +27,11 @@ def optional(piece: pa.Array) -> pa.Array:
     return piece.fill_null(b"")
 
 
+def pick(pieces: pa.Array, index: pa.Array) -> pa.Array:
+    """`pieces[index]`, and empty where the index is null."""
+    return pa.concat_arrays([pieces, pa.array([b""])]).take(index.fill_null(len(pieces)))
+
+
 def gather(pieces: pa.Array, owners: Array, count: int) -> pa.Array:
     """For each of `count` rows, the pieces that it owns, end to end."""
     offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))].astype(np.int32)

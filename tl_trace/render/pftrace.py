@@ -20,7 +20,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 
 from tl_trace.analysis.tracks import Slices, Track
 from tl_trace.model import Array
-from tl_trace.render.bulk import contents, gather, join, optional, windows
+from tl_trace.render.bulk import contents, gather, join, optional, pick, windows
 
 _VARINT, _FIXED64, _NESTED = 0, 1, 2  # protobuf's wire types
 _SEQUENCE = 1
@@ -70,8 +70,8 @@ def _begins(slices: Slices, rows: Array, interned: Any, first_arrow: int) -> pa.
     return join(
         _number(TrackEvent, "type", kind),
         _number(TrackEvent, "track_uuid", slices.track[rows]),
-        optional(_text(TrackEvent, "name_iid", slices.name.take(rows), interned.event_names)),
-        optional(_text(TrackEvent, "category_iids", slices.category.take(rows), interned.event_categories)),
+        _text(TrackEvent, "name_iid", slices.name.take(rows), interned.event_names),
+        _text(TrackEvent, "category_iids", slices.category.take(rows), interned.event_categories),
         *(_annotation(name, values, interned) for name, values in args.items() if values.null_count < len(rows)),
         *(gather(_fixed(TrackEvent, field, first_arrow + ids), own, len(rows)) for field, (own, ids) in arrows),
     )
@@ -83,7 +83,7 @@ def _annotation(name: str, values: pa.Array, interned: Any) -> pa.Array:
     if pa.types.is_floating(values.type):
         value = _fixed(DebugAnnotation, "double_value", values.cast(pa.float64()).fill_null(0).to_numpy())
         rows = pc.if_else(values.is_valid(), value, None)
-        distinct, index = rows, np.arange(len(rows))
+        distinct, index = rows, pa.array(np.arange(len(rows)))
     else:  # most columns have few distinct values, so only those are encoded
         values = values.dictionary_encode()
         distinct, index = values.dictionary, values.indices
@@ -95,12 +95,12 @@ def _annotation(name: str, values: pa.Array, interned: Any) -> pa.Array:
             field = "bool_value" if pa.types.is_boolean(distinct.type) else "int_value"
             distinct = _number(DebugAnnotation, field, distinct.cast(pa.int64()).to_numpy())
     annotation = join(DebugAnnotation(name_iid=key).SerializeToString(), distinct)
-    return optional(join(*_nested(TrackEvent, "debug_annotations", annotation)).take(index))
+    return pick(optional(join(*_nested(TrackEvent, "debug_annotations", annotation))), index)
 
 
 def _text(message: Any, field: str, texts: pa.DictionaryArray, table: Any) -> pa.Array:
     iids = [table.add(iid=len(table) + 1, name=text).iid for text in texts.dictionary.to_pylist()]
-    return _number(message, field, np.array(iids, np.int64)).take(texts.indices)
+    return pick(_number(message, field, np.array(iids, np.int64)), texts.indices)
 
 
 def _tag(message: Any, field: str, wire_type: int) -> bytes:
