@@ -19,7 +19,8 @@ def roles(M=4096, N=4096, K=4096, block=128, block_K=64, stages=3):
             empty = T.alloc_barrier([128] * stages)
             row, col = by * block, bx * block
 
-            with T.ws(1):
+            # One if/else: between two separate branches TileLang would put a block barrier, and deadlock.
+            if T.get_thread_binding() >= 128:
                 for k in T.serial(steps):
                     stage, at = k % stages, k * block_K
                     T.mbarrier_wait_parity(empty[stage], (k // stages + 1) % 2)
@@ -27,7 +28,7 @@ def roles(M=4096, N=4096, K=4096, block=128, block_K=64, stages=3):
                         T.tma_copy(A[row : row + block, at : at + block_K], A_shared[stage, :, :], barrier=full[stage])
                         T.tma_copy(B[at : at + block_K, col : col + block], B_shared[stage, :, :], barrier=full[stage])
                     T.mbarrier_arrive(full[stage])
-            with T.ws(0):
+            else:
                 T.clear(C_local)
                 for k in T.serial(steps):
                     stage = k % stages

@@ -1,0 +1,1 @@
+"""Kernels to trace. Each file runs as a script."""
