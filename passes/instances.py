@@ -106,7 +106,8 @@ class Finder:
             members = self.members(item.node)
             if members is None:
                 continue
-            running = {key: running[key] for key in members.items() if key in running}
+            if not item.node.aside:  # an instant that the pipeline moved into a range does not split it
+                running = {key: running[key] for key in members.items() if key in running}
             for key in members.items():
                 if key in running:
                     running[key].last = at

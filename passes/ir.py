@@ -123,7 +123,19 @@ def find(node: Stmt | Expr, kinds: Any) -> list[Any]:
 
 def transform(expr: Expr, replace: Callable[[Expr], Expr | None], *kinds: str) -> Expr:
     """Replaces the parts of an expression that are of these kinds, operands first."""
-    return ir_transform(tirx.Evaluate(expr), None, replace, [f"tirx.{kind}" for kind in kinds]).value
+    failures: list[Exception] = []
+
+    def guarded(part: Expr) -> Expr | None:  # an exception would lose its type on its way through C++
+        try:
+            return replace(part)
+        except Exception as error:
+            failures.append(error)
+            return None
+
+    result = ir_transform(tirx.Evaluate(expr), None, guarded, [f"tirx.{kind}" for kind in kinds]).value
+    if failures:
+        raise failures[0]
+    return result
 
 
 def substitute(expr: Expr, values: dict[Any, Expr]) -> Expr:

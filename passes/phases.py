@@ -6,6 +6,7 @@ A clock read between two statements keeps the compiler from interleaving them, s
 of work changes, and stays out of light loops.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from tl_trace.passes.work import Work, name_of_all, op_of_all
 
 _TINY = 8  # statements; less is not worth a clock read
 _HEAVY_TURN = 256  # statements in an iteration that can pay for its own ranges
+_SLIVER = 20
 _SETUP = Work("compute", "setup")
 
 
@@ -26,6 +28,14 @@ class Phase:
     last: int
     nodes: list[Node]
 
+    def absorb(self, later: "Phase") -> None:
+        self.last = later.last
+        self.nodes += later.nodes
+
+    @property
+    def loops(self) -> list[Origin]:
+        return [node.origin for node in self.nodes if node.kind == "loop" and node.origin and not node.is_unrolled]
+
     @property
     def leaves(self) -> list[Node]:
         return [leaf for node in self.nodes for leaf in node.leaves() if leaf.is_work]
@@ -33,28 +43,31 @@ class Phase:
     @property
     def name(self) -> str:
         works = works_of(self.leaves)
-        loops = [node.origin for node in self.nodes if node.kind == "loop" and node.origin and not node.is_unrolled]
         name = name_of_all(works)
-        return f"{loops[0].ranges[-1].marker.name}: {name}" if loops else name
+        return f"{self.loops[0].ranges[-1].marker.name}: {name}" if self.loops else name
 
     @property
     def origin(self) -> Origin | None:
         """The statement whose line stands for the phase."""
         op = op_of_all(works_of(self.leaves))
-        loops = [node.origin for node in self.nodes if node.kind == "loop" and node.origin and not node.is_unrolled]
         origins = [leaf.origin for leaf in self.leaves if leaf.origin is not None]
-        return next(iter(loops + [each for each in origins if each.work and each.work.op == op] + origins), None)
+        return next(iter(self.loops + [each for each in origins if each.work and each.work.op == op] + origins), None)
 
 
 def works_of(leaves: Sequence[Node]) -> list[Work]:
-    """What these leaves do, one entry per source statement."""
-    works = {}
+    """What these leaves do, one entry per source statement, less scalar statements that are a sliver of it all."""
+    works: dict[Origin, Work] = {}
+    weights = Counter[Origin]()
     for leaf in leaves:
         if leaf.origin is not None and leaf.origin.work is not None:
             work = leaf.origin.work
             by_hand = instructions.is_mma(leaf.op) and work.op != "mma"
             works[leaf.origin] = replace(work, op="mma", verb="mma") if by_hand else works.get(leaf.origin, work)
-    return list(works.values()) or [_SETUP]
+            weights[leaf.origin] += leaf.weight * leaf.runs
+    sliver = min(sum(weights.values()) / _SLIVER, max(weights.values(), default=0))
+    return [work for origin, work in works.items() if work.tiled or work.op == "mma" or weights[origin] >= sliver] or [
+        _SETUP
+    ]
 
 
 def is_divided(node: Node, level: str) -> bool:
@@ -84,42 +97,50 @@ def _is_bulk_copy(leaf: Node) -> bool:
 
 def find(row: Sequence[Item], cuts: set[int], taken: set[int], level: str) -> list[Phase]:
     """The phases of a row. None goes on past a place in `cuts`, or holds one in `taken`."""
-    phases: list[Phase] = []
-    current, waited = None, False
+    runs: list[list[Phase]] = [[]]  # of single statements, with nothing between them that ends a phase
+    waited = False
     for at, item in enumerate(row):
         node = item.node
-        if at in cuts or at in taken or node.op in instructions.EXITS or (node.bodies and is_divided(node, level)):
-            current = None
+        skipped = at in taken or node.op in instructions.EXITS or bool(node.bodies and is_divided(node, level))
+        if skipped or at in cuts:
+            runs.append([])
         waited = waited or node.is_wait
-        if at in taken or (node.bodies and is_divided(node, level)) or not any(n.is_work for n in node.leaves()):
+        if skipped or not any(leaf.is_work for leaf in node.leaves()):
             continue
-        following = Phase(at, at, [node])
-        if current is not None and _joins(current, following, waited, level):
-            current.last = at
-            current.nodes.append(node)
+        phase = Phase(at, at, [node])
+        if runs[-1] and _same_statement(runs[-1][-1], phase):  # even with a barrier in it
+            runs[-1][-1].absorb(phase)
+        elif waited:
+            runs.append([phase])
         else:
-            phases.append(current := following)
+            runs[-1].append(phase)
         waited = False
+    phases: list[Phase] = []
+    for run in runs:
+        for position, phase in enumerate(run):
+            if position and _joins(phases[-1], phase, level):
+                phases[-1].absorb(phase)
+            else:
+                phases.append(phase)
     return phases
 
 
-def _joins(a: Phase, b: Phase, waited: bool, level: str) -> bool:
-    last, first = ([leaf.occurrence for leaf in side if leaf.occurrence] for side in (a.leaves, b.leaves))
-    if last and first and last[-1] is first[0]:  # one op, even with a barrier in it
-        return True
-    if waited:
-        return False
-    if not last or not first:  # the compiler's own
+def _same_statement(a: Phase, b: Phase) -> bool:
+    last, first = ([leaf.occurrence for leaf in side.leaves if leaf.occurrence] for side in (a, b))
+    return bool(last and first) and last[-1] is first[0]
+
+
+def _joins(a: Phase, b: Phase, level: str) -> bool:
+    if not all(any(leaf.origin for leaf in side.leaves) for side in (a, b)):  # the compiler's own
         return True
     works = works_of(a.leaves), works_of(b.leaves)
-    if level == "ops" and any(work.tiled for side in works for work in side):
+    tiled = [any(work.tiled for work in side) for side in works]
+    if level == "ops" and any(tiled):
         return False
     ops = [{"compute" if work.op == "reduce" else work.op for work in side} for side in works]
     tiny = [sum(node.weight for node in side.nodes) < _TINY for side in (a, b)]
-    apart = [any(instructions.is_async(leaf.op) for leaf in side.leaves) for side in (a, b)]
-    if any(apart):  # only scalar bookkeeping may join an asynchronous op
-        return not all(apart) and all(t and o == {"compute"} for t, o, s in zip(tiny, ops, apart, strict=True) if not s)
-    scalar = [not any(work.tiled for work in side) for side in works]
-    if any(t and (s or o == {"compute"}) for t, s, o in zip(tiny, scalar, ops, strict=True)):
+    issues = [any(instructions.is_async(leaf.op) for leaf in side.leaves) for side in (a, b)]
+    slight = [tiny[i] and not issues[i] and (ops[i] == {"compute"} or not (tiled[i] or any(issues))) for i in (0, 1)]
+    if any(slight):
         return True
-    return ops[1] <= ops[0] and not ("mma" in ops[1] and not scalar[1])
+    return not any(issues) and not (a.loops or b.loops) and ops[1] <= ops[0] and not (tiled[1] and "mma" in ops[1])

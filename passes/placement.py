@@ -107,6 +107,7 @@ class Placer:
                 taken = {at for each in hiding for at in range(each.first, each.last + 1)}
                 for phase in phases.find(row, cuts, taken, self._level):
                     found.append(_Stretch(self._phase_site(phase, row), phase.first, phase.last))
+        _label_first_uses(found, row)
         if self._level != "markers":
             found += [
                 _Stretch(self._barriers.wait(item.node), at, at) for at, item in enumerate(row) if item.node.is_wait
@@ -199,6 +200,17 @@ class Placer:
                 self._mark(node.before, stretch.spot, "end", node)
             elif instructions.EXITS[node.op] == "loop":
                 return
+
+
+def _label_first_uses(stretches: list[_Stretch], row: list[Item]) -> None:
+    """A load into registers does not block. The range after it waits for the data, at no statement of its own."""
+    loading = False
+    for stretch in sorted(stretches, key=lambda each: each.first):
+        if stretch.site.op != "loop":
+            leaves = [leaf for item in row[stretch.first : stretch.last + 1] for leaf in item.node.leaves()]
+            if loading and not stretch.site.issue_only:
+                stretch.site = replace(stretch.site, includes_waits=True)
+            loading = stretch.site.issue_only and any(work.into_registers for work in phases.works_of(leaves))
 
 
 def _marker_site(marker: Marker) -> Site:

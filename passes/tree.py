@@ -1,5 +1,6 @@
 """A lowered kernel as a tree that can be annotated, and the marks that placement hangs on it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -101,6 +102,11 @@ class Node:
             return 0 if self.is_free else 16 if instructions.is_mma(self.op) or "call" in self.op else 1
         heaviest = max(sum(node.weight for node in body) for body in self.bodies)
         return heaviest * ((self.turns or _ASSUMED_TURNS) if self.kind == "loop" else 1)
+
+    @property
+    def runs(self) -> int:
+        """Roughly, how often a thread comes here."""
+        return math.prod(outer.turns or _ASSUMED_TURNS for outer in self.ancestors() if outer.kind == "loop")
 
     @cached_property
     def may_take_seconds(self) -> bool:

@@ -1,0 +1,139 @@
+"""What a marker costs the kernel, and a launch and its records the host: python -m benchmarks.costs"""
+
+import io
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+import tilelang.language as T
+import torch
+
+import tl_trace
+from benchmarks.slowdown import launcher
+from examples.attention import attention
+from tl_trace import assembling
+from tl_trace.recording import collecting
+
+TURNS = 2000
+
+
+def marked_loop(markers: int, work: int) -> Any:
+    """`markers` instants per turn, each after `work` dependent FMAs; it returns the cycles that the loop took."""
+
+    def turn(x: Any, a: Any, marked: bool) -> None:
+        for number in range(markers):
+            for _ in range(work):
+                T.buffer_store(x, x[0] * a + a, 0)
+            if marked:
+                T.trace(f"marker {number}")
+
+    def kernel(marked: bool) -> Any:
+        @T.prim_func
+        def main(X: T.Tensor((128,), "float32"), Cycles: T.Tensor((1,), "int64"), a: T.float32):
+            with T.Kernel(1, threads=128):
+                x = T.alloc_local((1,), "float32")
+                x[0] = X[T.get_thread_binding()]
+                start = T.alloc_var("int64", init=T.call_extern("int64", "clock64"))
+                for _ in T.unroll(TURNS, unroll_factor=1):
+                    turn(x, a, marked)
+                Cycles[0] = T.call_extern("int64", "clock64") - start
+                X[T.get_thread_binding()] = x[0]
+
+        return tilelang.compile(main)
+
+    return kernel
+
+
+def marker_cycles(markers: int, work: int) -> float:
+    make, x, cycles = (
+        marked_loop(markers, work),
+        torch.ones(128, device="cuda"),
+        torch.zeros(1, dtype=torch.int64, device="cuda"),
+    )
+    took = []
+    for kernel in make(False), make(True):
+        with tl_trace.capture(detail="markers"):
+            for _ in range(3):
+                kernel(x, cycles, 0.5)
+        took.append(cycles.item())
+    return (took[1] - took[0]) / TURNS / markers
+
+
+def tiny() -> Callable[[], Any]:
+    @T.prim_func
+    def main(X: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            T.fill(X, 1)
+
+    return launcher(main)
+
+
+def launch_us(launch: Callable[[], Any], count: int = 400) -> float:
+    """Host time per launch; few enough that the GPU's queue never fills, and that none is left out of the sample."""
+    launch()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        launch()
+    return (time.perf_counter() - start) / count * 1e6
+
+
+def host_costs() -> None:
+    launch = tiny()
+    ways: dict[str, Any] = {
+        "traced": {},
+        "an unselected kernel": {"kernels": "none"},
+        "an unselected launch": {"launches": 0},
+    }
+    added: dict[str, list[float]] = {way: [] for way in ways}
+    for _ in range(15):
+        for way, options in ways.items():
+            base = launch_us(launch)
+            with tl_trace.capture(**options):
+                added[way].append(launch_us(launch) - base)
+    print(
+        f"a launch takes {base:.1f} µs of the host; added:",
+        {way: round(statistics.median(us), 2) for way, us in added.items()},
+    )
+
+
+def decoding() -> None:
+    launch, seconds = launcher(attention()), []
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        data = assembling.assemble(*args)
+        seconds.append(time.perf_counter() - start)
+        return data
+
+    collecting.assemble = timed
+    for detail in "markers", "auto":
+        totals = []
+        for _ in range(5):
+            with tl_trace.capture(detail=detail) as trace:
+                launch()
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+            trace.report(io.StringIO())
+            totals.append(time.perf_counter() - start)
+        data = trace.data
+        edges = {"range": 2, "wait": 2, "instant": 1, "arrive": 1, "copy": 0}
+        count = sum(edges[site.kind] * len(data.spans["site"][data.rows_of(at)]) for at, site in enumerate(data.sites))
+        rate = count / statistics.median(seconds[-5:]) / 1e6
+        print(
+            f"attention, {detail}: {count} begins and ends, {rate:.0f} million a second; to its report {statistics.median(totals):.3f} s (first {totals[0]:.3f})"
+        )
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name())
+    for markers, work in (3, 1), (12, 1), (12, 16):
+        print(f"{markers} markers a turn, {work} FMAs apart: {marker_cycles(markers, work):.1f} cycles each")
+    host_costs()
+    decoding()
+
+
+if __name__ == "__main__":
+    main()

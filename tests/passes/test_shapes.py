@@ -1,0 +1,130 @@
+"""One test for each shape of kernel."""
+
+import tilelang.language as T
+
+from tests.passes.lowering import lower, sites, story, twin
+from tl_trace.passes.sameness import differences
+
+
+def writers(layout):
+    return [(layout.roles[role], thread) for role, thread in layout.writers]
+
+
+def test_no_thread_index_is_bound():
+    @T.prim_func
+    def main(A: T.Tensor((1536,), "float32")):
+        with T.Kernel(1, threads=384), T.trace("fill"):
+            T.fill(A, 1)
+
+    assert writers(twin(main)[1]) == [("main", 0), ("main", 128), ("main", 256)]
+
+
+def test_warpgroups_by_hand_keep_their_own_lines():
+    @T.prim_func
+    def main(A: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=256):
+            thread = T.get_thread_binding()
+            with T.ws(0), T.trace("first"):
+                A[thread] = 1
+            with T.ws(1):
+                T.sync_threads(1, 128)
+                A[thread] = 2
+
+    layout = twin(main, detail="auto")[1]
+    assert writers(layout) == [("warps 0-3", 0), ("warps 4-7", 128)]
+    assert list(sites(layout, "warps 0-3")) == ["first"]
+    second = sites(layout, "warps 4-7")
+    assert [site.line - sites(layout)["first"].line for site in second.values()] == [3, 4]
+
+
+def test_roles_of_one_warp_in_a_two_dimensional_block():
+    @T.prim_func
+    def main(A: T.Tensor((4, 16), "float32")):
+        with T.Kernel(1, threads=(16, 4)):
+            x, y = T.get_thread_binding(0), T.get_thread_binding(1)
+            if y >= 2:
+                with T.trace("high"):
+                    A[y, x] = 1
+            else:
+                A[y, x] = 2
+            if x == 5 and y == 1:
+                T.trace("one thread")
+
+    layout = twin(main)[1]
+    assert {
+        (site.name, layout.writers[[r for r, _ in layout.writers].index(layout.roles.index(site.role))][1])
+        for site in layout.sites
+    } == {
+        ("high", 32),
+        ("one thread", 21),
+    }
+
+
+def test_the_block_index_is_the_swizzled_one():
+    @T.prim_func
+    def main(A: T.Tensor((8, 8), "float32")):
+        with T.Kernel(8, 8, threads=32) as (x, y), T.trace("all"):
+            T.use_swizzle(4)
+            A[y, x] = 1
+
+    assert (
+        story(*twin(main), {"swizzle": "rasterization", "start": "__tl_start", "store": r"^A\["})
+        == "swizzle start all< store >all"
+    )
+
+
+def test_an_early_return_closes_and_stores():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=32) as block, T.trace("all"):
+            if A[block] == 0:
+                T.thread_return()
+            A[block] = 1
+
+    landmarks = {"put": "__tl_store", "finish": "__tl_finish", "return": "^return"}
+    assert story(*twin(main), landmarks) == "all< put >all put finish return >all put finish"
+
+
+def test_control_flow_for_markers_alone_is_gone_with_tracing_off():
+    def kernel(marked):
+        @T.prim_func
+        def main(A: T.Tensor((4,), "int32")):
+            with T.Kernel(4, threads=32) as block:
+                if marked:
+                    for i in T.serial(3):
+                        if i > block:
+                            T.trace("late", payload=i)
+                if A[block] > 0:
+                    A[block] = 1
+                elif marked:
+                    T.trace("skipped")
+
+        return main
+
+    assert differences(lower(kernel(False)), lower(kernel(True))) == []
+    assert set(sites(twin(kernel(True))[1])) == {"late", "skipped"}
+
+
+def test_a_range_of_dead_code_is_reported():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=32) as block:
+            if block > 7:
+                with T.trace("never"):
+                    A[block] = 2
+            A[block] = 1
+
+    assert twin(main)[1].lost[0].startswith("'never'")
+
+
+def test_sameness_notices_a_changed_line():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=32) as block, T.trace("all"):
+            A[block] = 1
+
+    traced = twin(main)[0]
+    assert len(differences(lower(main), traced.replace("] = 1;", "] = 2;"))) == 2
+    assert differences(lower(main), traced.replace("  __tl_finish", "  __syncthreads();\n  __tl_finish")) == [
+        "+__syncthreads();"
+    ]
