@@ -123,7 +123,8 @@ def decoding() -> None:
         count = sum(edges[site.kind] * len(data.spans["site"][data.rows_of(at)]) for at, site in enumerate(data.sites))
         rate = count / statistics.median(seconds[-5:]) / 1e6
         print(
-            f"attention, {detail}: {count} begins and ends, {rate:.0f} million a second; to its report {statistics.median(totals):.3f} s (first {totals[0]:.3f})"
+            f"attention, {detail}: {count} begins and ends, {rate:.0f} million a second; "
+            f"to its report {statistics.median(totals):.3f} s (first {totals[0]:.3f})"
         )
 
 

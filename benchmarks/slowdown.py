@@ -66,9 +66,8 @@ def main() -> None:
         launch = launcher(make())
         variants = {"untraced": Variant(launch), "itself": Variant(launch)}
         times = interleaved(variants | {way: traced(launch, **options) for way, options in WAYS.items()})
-        print(
-            f"{case}: {statistics.median(times['untraced']):.1f} µs; against itself {slowdown(times['itself'], times['untraced']):+.2%}"
-        )
+        noise = slowdown(times["itself"], times["untraced"])
+        print(f"{case}: {statistics.median(times['untraced']):.1f} µs; against itself {noise:+.2%}")
         for way, options in WAYS.items():
             with tl_trace.capture(**options) as trace:
                 launch()

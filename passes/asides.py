@@ -11,7 +11,7 @@ from tl_trace.passes.values import Values
 
 
 def restore(root: Node, tracker: Tracker) -> list[tuple[Node, Occurrence]]:
-    """Adds the asides to the tree. Gives the control flow among them, which `settle` must see once threads are known."""
+    """Adds the asides to the tree. Gives their control flow, which `settle` must see once threads are known."""
     finder = Finder(lambda origin: origin.all_anchors)
     unsettled: list[tuple[Node, Occurrence]] = []
 

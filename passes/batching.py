@@ -1,6 +1,7 @@
 """Turns marks into clock reads that are held in registers, and stores those together at the end of a stretch.
 
-    for k:  begin(a) x end(a) begin(b) y end(b)   ->   for k:  t0 = now(); x; t1 = now(); y; t2 = now(); store(t0, t1, t2)
+    for k:  begin(a) x end(a) begin(b) y end(b)
+    ->  for k:  t0 = now(); x; t1 = now(); y; t2 = now(); store(t0, t1, t2)
 
 A store at each mark would sit between a wait and its MMA, where it costs twenty times as much.
 """
@@ -20,6 +21,7 @@ from tl_trace.records import Event, Value
 _MOST_HELD = 12
 _MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away
 _TIGHT_REGISTERS = 40
+_WORTH_HIDING = 3
 _MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
 _LONG_WORK = 1024  # statements; values are not held across a loop of more
 
@@ -45,6 +47,9 @@ class Batcher:
         self.most_values = 1
         self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
         self._marked = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
+        # While a warp waits for its MMA it has nothing else to do, so a store just before that wait is free.
+        waits = [node for node in root.walk() if instructions.WAITS.get(node.op) == "mma" and node.before]
+        self._shadows = set({_region_of(node): node for node in waits}.values())  # the last of each loop
         self._tight = [
             node.threads
             for node in root.walk()
@@ -74,7 +79,7 @@ class Batcher:
             if len(held.values) >= self._most_held(node) and (begins_work or node.kind == "marker"):
                 self._flush(held, (owner, side), out)
             self._marks(node.before, held, out)
-            if self._needs_empty_hands(node):
+            if self._needs_empty_hands(node) or (node in self._shadows and len(held.values) >= _WORTH_HIDING):
                 self._flush(held, (owner, side), out)
             if node.op == "thread_return":
                 out += self._finish()
@@ -189,8 +194,11 @@ class Timeline(Batcher):
 
 def is_wide(node: Node) -> bool:
     """Whether a clock read at `node` takes all 64 bits: seconds may pass between two reads in its loop or kernel."""
-    region = next(outer for outer in node.ancestors() if outer.kind == "loop" or outer.parent is None)
-    return any(child.may_take_seconds for child in region.children)
+    return any(child.may_take_seconds for child in _region_of(node).children)
+
+
+def _region_of(node: Node) -> Node:
+    return next(outer for outer in node.ancestors() if outer.kind == "loop" or outer.parent is None)
 
 
 def _note(mark: Mark) -> ir.Stmt:

@@ -106,7 +106,7 @@ class _Launches:
                 node.origin.axis: node for node in nest.walk() if node.origin and node.origin.axis.startswith("block")
             }
             root = list(loops.values())[-1] if loops else nest
-            grid, block = [], tirx.const(0)
+            grid, block = list[ir.Expr](), tirx.const(0)
             for axis in "zyx":
                 loop = loops[f"blockIdx.{axis}"].stmt if f"blockIdx.{axis}" in loops else None
                 grid.insert(0, tirx.const(1) if loop is None else loop.extent)

@@ -154,7 +154,7 @@ def helper(name: str, *args: Any) -> Stmt:
 
 
 def aside(stmt: Stmt) -> list[Stmt]:
-    """Brackets recording code that may take lines other than a helper's call, so that it can be told from the kernel's."""
+    """Brackets recording code that may be more than a helper's call, to tell it from the kernel's own."""
     return [helper("aside_begin"), stmt, helper("aside_end")]
 
 

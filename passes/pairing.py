@@ -26,7 +26,7 @@ def pair_up(kernel: ir.Stmt) -> dict[int, int]:
                 visit(inner, (*blocks, object()) if is_block else blocks, in_loop or is_loop)
 
     visit(kernel, (), False)
-    pairs = {}
+    pairs: dict[int, int] = {}
     for name, own in uses.items():
         markers = [marker for marker, _, _ in own]
         _check(name, own)

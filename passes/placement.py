@@ -153,12 +153,9 @@ class Placer:
 
     def _spot(self, site: Site, around: list[_Stretch | None], queued: bool = False) -> Spot:
         parent = next((each.spot for each in reversed(around) if each and each.site.nested and site.nested), None)
-        key = (
-            (site.name, queued)
-            if queued
-            else (site.name, site.kind, site.file, site.line, site.payload, site.nested, parent)
-        )
-        key += (site.channel, site.depth) if site.kind != "range" else ()
+        key: tuple[Any, ...] = (site.name,)
+        key += () if queued else (site.kind, site.file, site.line, site.payload, site.nested, parent)
+        key += () if site.kind == "range" else (site.channel, site.depth)
         spot = self._spots.setdefault(key, Spot(site, parent, len(self._spots), queued))
         spot.site = replace(
             spot.site,

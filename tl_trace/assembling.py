@@ -46,10 +46,16 @@ def assemble(run: Run, recordings: list[Recording], chosen: Selection = ()) -> T
                 ]
             kernel = replace(kernel, notes=(*kernel.notes, *decoded.notes))
         kernels.append(kernel)
-    tables = (
-        Columns.join(*each) for each in ((LAUNCHES, launches), (WRITERS, writers), (SPANS, spans), (TOTALS, totals))
+    data = TraceData(
+        run,
+        tuple(kernels),
+        tuple(sites),
+        Columns.join(LAUNCHES, launches),
+        Columns.join(WRITERS, writers),
+        Columns.join(SPANS, spans),
+        Columns.join(TOTALS, totals),
     )
-    data = _in_launch_order(TraceData(run, tuple(kernels), tuple(sites), *tables))
+    data = _in_launch_order(data)
     shift = int(data.launches["start_ns"].min()) if len(data.launches) else 0
     timer_ns = next((each.timer_ns for each in recordings if each.launches), 1.0)
     data = replace(

@@ -4,6 +4,7 @@ Each SM counts its own cycles, from its own zero. The global timer is common to 
 reads both at its start and end; a line through those pairs for each SM of a launch puts all cycles on one axis.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from tl_trace.model import Array
 
 _OWN_RATE = 500  # ticks that an SM must span to get a rate of its own
 _GOOD_RATE = 100  # ticks that give a rate to one percent
+_COARSEST = 1024  # counts in a step, on cards before Hopper
 _READ_GAP_NS = 40  # what may lie between a writer's two reads
 _FASTEST_GHZ, _SLOWEST_GHZ = 10, 0.02
 
@@ -48,13 +50,12 @@ class Fit:
     uncertainty_ns: Array  # per launch
 
 
-def tick_of(ns: Array) -> float:
-    """The global timer's step, from its readings."""
-    return (
-        float(max(np.gcd.reduce(ns.ravel()), 1))
-        if np.ptp(ns)
-        else float(min(int(ns.flat[0]) & -int(ns.flat[0]) or 1, 1024))
-    )
+def tick_of(counts: Array) -> int:
+    """The global timer's step, from its readings. A few readings overstate it, which only makes the fit more wary."""
+    step = int(np.gcd.reduce(counts.ravel()))
+    if step == 1:  # a timer need not start from a whole step
+        step = int(np.gcd.reduce(counts.ravel() - counts.flat[0]))
+    return step if 0 < step <= _COARSEST else math.gcd(step, _COARSEST)
 
 
 def fit(readings: Readings, nominal_ghz: float) -> Fit:

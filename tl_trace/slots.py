@@ -1,12 +1,13 @@
 """Reads the slots of a kernel's launches: their headers, and where their whole batches lie."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tl_trace.model import Array
 from tl_trace.options import Selection
-from tl_trace.records import HEADER_RECORDS, RECORD_WORDS, Layout
+from tl_trace.records import HEADER_RECORDS, RECORD_BYTES, RECORD_WORDS, Layout
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,17 @@ class Plan:
     @property
     def records(self) -> int:
         return self.slots * self.slot
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes."""
+        return self.records * RECORD_BYTES
+
+    @cached_property
+    def fields(self) -> tuple[int, ...]:
+        """The `LAUNCH_FIELDS` from capacity to count."""
+        blocks = self.blocks
+        return self.capacity, self.slot, blocks.start, blocks.step, -(-(1 << 32) // blocks.step), len(blocks)
 
 
 @dataclass(frozen=True)

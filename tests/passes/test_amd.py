@@ -11,7 +11,11 @@ from tests.passes.lowering import story, twin
 
 CLANG = max(glob.glob("/usr/bin/clang-19") + glob.glob("/usr/bin/clang-2[0-9]"), default=shutil.which("clang-19"))
 # The least of HIP's runtime header that the helpers use.
-HIP = "typedef unsigned uint; struct Index { unsigned x, y, z; }; extern const __attribute__((device)) Index threadIdx, blockIdx, blockDim, gridDim;\n"
+HIP = """
+typedef unsigned uint;
+struct Index { unsigned x, y, z; };
+extern const __attribute__((device)) Index threadIdx, blockIdx, blockDim, gridDim;
+"""
 
 
 def small():

@@ -19,8 +19,7 @@ from tl_trace.version import __version__
 
 def collect(session: Session) -> TraceData:
     """Waits for the devices, once. After a device fault only the last known positions are left."""
-    with session.lock:
-        session.closed = True
+    session.close()
     functions = list(session.functions.values())
     used = {kept.device for function in functions for kept in function.sample.kept}
     used |= {function.device for function in functions if function.device is not None}
@@ -143,7 +142,7 @@ def _read(session: Session, function: Function, index: int, kernel: Kernel) -> R
     if function.twin is None or index not in function.twin.layouts:
         return Recording(kernel)
     parts: list[tuple[Launch, Cpu, int]] = [
-        (Launch(kept.number, kept.index, kept.plan, kept.stamp), kept.device, kept.address)
+        (Launch(kept.number, kept.ordinal, kept.plan, kept.stamp), kept.device, kept.address)
         for kept in sorted(function.sample.kept, key=lambda kept: kept.number)
         if kept.kernel == index
     ]

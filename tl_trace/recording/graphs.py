@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from tl_trace.recording.devices import Gpu
-from tl_trace.records import RECORD_BYTES
 from tl_trace.slots import Plan
 
 _MOST_REPLAYS = 16
@@ -31,7 +30,7 @@ class Node:
 
     @property
     def size(self) -> int:
-        return self.ring * self.plan.records * RECORD_BYTES
+        return self.ring * self.plan.size
 
     def switch_off(self) -> None:
         """Notes how often it ran. The device must be idle."""
@@ -43,7 +42,7 @@ class Node:
     def latest(self) -> list[tuple[int, int]]:
         """Each kept replay's number and address."""
         replays = range(max(self.replays - self.ring, 0), self.replays)
-        return [(replay, self.address + replay % self.ring * self.plan.records * RECORD_BYTES) for replay in replays]
+        return [(replay, self.address + replay % self.ring * self.plan.size) for replay in replays]
 
 
 def room_for_one(free: int) -> int:
@@ -51,7 +50,7 @@ def room_for_one(free: int) -> int:
 
 
 def add_node(kernel: int, plan: Plan, stamp: int, device: Gpu, free: int) -> Node | None:
-    size = plan.records * RECORD_BYTES
+    size = plan.size
     ring = 1 << min(max(room_for_one(free) // size, 1), _MOST_REPLAYS).bit_length() - 1
     address = device.allocate_now(ring * size)
     counters = address and device.allocate_now(4 * plan.slots)

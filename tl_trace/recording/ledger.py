@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tl_trace.recording.devices import Cpu
-from tl_trace.records import RECORD_BYTES
 from tl_trace.slots import Plan
 
 MOST_LAUNCHES = 1024  # kept per kernel
@@ -19,7 +18,7 @@ _GOLDEN, _ALL = 0x9E3779B1, 1 << 32
 class Kept(NamedTuple):
     kernel: int  # within its function
     number: int
-    index: int
+    ordinal: int  # among its function's launches
     plan: Plan
     stamp: int
     priority: int
@@ -55,7 +54,7 @@ class Ledger:
         self.samples: list[Sample] = []
 
     def keep(self, sample: Sample, launch: Kept) -> None:
-        size = launch.plan.records * RECORD_BYTES
+        size = launch.plan.size
         sample.kept.append(launch)
         sample.size += size
         self.used += size
@@ -90,6 +89,6 @@ class Ledger:
                 kept.append(launch)
             else:
                 launch.device.free(launch.address, launch.stream)
-            sizes[stays] += launch.plan.records * RECORD_BYTES
+            sizes[stays] += launch.plan.size
         sample.kept, sample.size = kept, sizes[True]
         self.used -= sizes[False]

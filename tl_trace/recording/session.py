@@ -8,6 +8,7 @@ import itertools
 import secrets
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -19,7 +20,7 @@ from tl_trace.recording import devices, graphs, planning, twins
 from tl_trace.recording.ledger import Kept, Ledger, Sample
 from tl_trace.recording.positions import Boards
 from tl_trace.recording.recipes import Recipe, names_of
-from tl_trace.records import ACQUIRE, LAUNCH_FIELDS, RECORD_BYTES
+from tl_trace.records import ACQUIRE, LAUNCH_FIELDS
 from tl_trace.slots import Plan
 
 _FIELDS = struct.Struct(f"{len(LAUNCH_FIELDS)}q")
@@ -64,6 +65,7 @@ class Session:
         self.first_stamp = secrets.randbelow(1 << 30) + (1 << 30)  # so that no stale slot passes for a new one
         self.lock = threading.Lock()
         self.closed = False
+        self.under_way: list[None] = []  # an entry for each call of a twin that has not returned
         self.outer: Session | None = None  # the capture that this one is inside
         self.inner: Any = None  # the trace of the last capture inside this one
         self.notes: dict[str, None] = {}
@@ -75,6 +77,13 @@ class Session:
                 self.functions[recipe] = self.new_function(recipe)
                 self.ledger.samples.append(self.functions[recipe].sample)
             return self.functions[recipe]
+
+    def close(self) -> None:
+        """Gives out no more buffers, and waits until other threads have queued the launches that have one."""
+        with self.lock:
+            self.closed = True
+        while self.under_way:
+            time.sleep(0.001)
 
     def new_function(self, recipe: Recipe) -> "Function":
         return Function(self, recipe)
@@ -131,9 +140,11 @@ class Function:
         if entry is None:
             return untraced(*args, **kwargs)
         this_thread.call = self, number, index, priority
+        self.session.under_way.append(None)
         try:
             return entry(*args, **kwargs)
         finally:
+            self.session.under_way.pop()
             this_thread.call = None
 
     def measured(self) -> dict[str, Any]:
@@ -173,8 +184,8 @@ class Function:
         number = next(session.numbers) if kernel else number
         stamp = session.first_stamp + number % (1 << 31)
         if kernel not in twin.wanted:
-            twin.wanted[kernel] = device.word()
-        wanted = twin.wanted[kernel]
+            twin.wanted[kernel] = (word := device.word()), word.ctypes.data
+        wanted, hint = twin.wanted[kernel]
         if needed < wished:  # a trip count depends on data
             needed = max(needed, wanted.item() * _GROWTH)
         shape = kernel, grid, needed, wished
@@ -182,7 +193,7 @@ class Function:
             if session.closed:
                 return None
             if device.is_capturing(stream):
-                return self._graph_fields(shape, stamp, device, wanted.ctypes.data)
+                return self._graph_fields(shape, stamp, device, hint)
             watch = self.boards[kernel].address(device, stream, grid) if self._watching else 0
             plan, address = (None, 0) if priority is None else self._allocate(shape, priority, device, stream)
             if plan is None or priority is None:
@@ -190,7 +201,7 @@ class Function:
             session.ledger.keep(
                 self.sample, Kept(kernel, number, index, plan, stamp, priority, device, stream, address)
             )
-        return *_plan_fields(plan, address), stamp, wanted.ctypes.data, 0, 0, watch
+        return address, *plan.fields, stamp, hint, 0, 0, watch
 
     def _plan(self, shape: tuple[Any, ...], room: int) -> Plan | None:
         key = shape, room
@@ -210,20 +221,20 @@ class Function:
         if plan is None:
             self.notes["Some launches had no chosen block, or `memory` is too small for one block's records."] = None
             return None, 0
-        size = plan.records * RECORD_BYTES
+        size = plan.size
         free = ledger.make_room(self.sample, priority, size)
         if priority >= self.sample.threshold:
             return None, 0
         plan = plan if size <= free else self._plan(shape, free // 2)
         while plan is not None:
-            size = plan.records * RECORD_BYTES
+            size = plan.size
             if address := device.allocate(size, stream):
                 return plan, address
             self.notes["The device was short of memory, so some launches have fewer blocks traced, or none."] = None
             plan = self._plan(shape, size // _SHRINKING)
         if size > free:
             self.notes[
-                "Some launches ran unrecorded, as other kernels had taken all of `memory`; raise it, or narrow `kernels`."
+                "Some launches ran unrecorded, as other kernels had all of `memory`; raise it, or narrow `kernels`."
             ] = None
         return None, 0
 
@@ -240,9 +251,4 @@ class Function:
             self.notes["Launches in CUDA graphs are not watched for hangs."] = None
         self.nodes.append(node)
         ledger.used += node.size
-        return *_plan_fields(plan, node.address), stamp, wanted, node.counters, node.ring, 0
-
-
-def _plan_fields(plan: Plan, address: int) -> tuple[int, ...]:
-    blocks = plan.blocks
-    return address, plan.capacity, plan.slot, blocks.start, blocks.step, -(-(1 << 32) // blocks.step), len(blocks)
+        return node.address, *plan.fields, stamp, wanted, node.counters, node.ring, 0

@@ -30,7 +30,8 @@ class Twin:
     traced: dict[int, Resources] = field(default_factory=dict)
     untraced: dict[int, Resources] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    wanted: dict[int, Array] = field(default_factory=dict)  # by kernel: the word where overflowing writers report
+    # By kernel: the word where writers that overflow leave what they wanted, and its address.
+    wanted: dict[int, tuple[Array, int]] = field(default_factory=dict)
 
     @property
     def harm(self) -> tuple[int, int]:

@@ -1,0 +1,100 @@
+"""`tl-trace run`, and what must hold from one process to the next."""
+
+import pytest
+
+import tl_trace
+from tests.kernels import rows
+from tests.scripts import ROOT, python, tl_trace_command
+
+KERNEL = """\
+import sys, torch, tilelang, tilelang.language as T
+
+@T.prim_func
+def main(Out: T.Tensor((2,), "int32")):
+    with T.Kernel(2, threads=1) as block:
+        Out[block] += 1
+
+out = torch.zeros(2, dtype=torch.int32)
+tilelang.compile(main, target="c")(out)
+print("result", out.tolist(), __name__, sys.argv[1:])
+"""
+
+
+def test_an_unedited_script_and_todays_lines_from_a_warm_cache(tmp_path):
+    def run(script):
+        (tmp_path / "job.py").write_text(script)
+        done = tl_trace_command(
+            tmp_path, "run", "job.py", "-o", "--detail=x", TILELANG_CACHE_DIR=str(tmp_path / "cache")
+        )
+        assert "result [1, 1] __main__ ['-o', '--detail=x']" in done.stdout, done.stderr
+        assert "store Out" in done.stdout and "building the traced twin of main" in done.stderr
+        compiled = (done.stdout + done.stderr).count("begins to compile")
+        return done.returncode, compiled, {row["line"] for row in rows(tl_trace.load(tmp_path / "job.tltrace"))}
+
+    assert run(KERNEL) == (0, 2, {6})
+    assert run(KERNEL + "raise KeyboardInterrupt") == (130, 0, {6})
+    assert run("\n\n" + KERNEL + "1 / 0") == (1, 1, {8})
+
+
+@pytest.mark.parametrize("words", [["job.py"], ["-m", "job"]])
+def test_exit_codes_and_a_script_with_no_kernel(tmp_path, words):
+    (tmp_path / "job.py").write_text("import sys\nif __name__ == '__main__': sys.exit(int(sys.argv[1]))")
+    done = tl_trace_command(tmp_path, "run", "-o", "out/a.tltrace", *words, "7")
+    assert done.returncode == 7 and "never imported TileLang" in done.stdout
+    assert tl_trace.load(tmp_path / "out/a.tltrace").spans.num_rows == 0
+
+
+def test_a_traceback_is_the_scripts_own(tmp_path):
+    (tmp_path / "job.py").write_text("raise ValueError('mine')")
+    assert tl_trace_command(tmp_path, "run", "job.py").stderr.startswith(python(tmp_path, "job.py").stderr)
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ([], "needs a script"),
+        (["absent.py"], "no script"),
+        (["-m", "absent"], "no module"),
+        (["-o", "job.py", "job.py"], "ends in .tltrace"),
+        (["-o", "job.py/a.tltrace", "job.py"], "cannot write"),
+        (["--hang-after", "soon", "job.py"], "such as 10s"),
+    ],
+)
+def test_mistakes_stop_it_before_the_script_runs(tmp_path, words, message):
+    (tmp_path / "job.py").write_text("print('ran')")
+    done = tl_trace_command(tmp_path, "run", *words)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and message in done.stderr
+
+
+def test_a_slow_kernel_is_shown_while_it_runs(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, tilelang, tilelang.language as T\n"
+        "@T.prim_func\n"
+        "def main(Out: T.Tensor((1,), 'int32')):\n"
+        "    with T.Kernel(1, threads=1):\n"
+        "        for k in T.serial(4):\n"
+        "            with T.trace('nap'):\n"
+        "                Out[0] = T.call_extern('int32', 'sleep', T.cast(T.if_then_else(k == 2, 20, 0), 'uint32'))\n"
+        "tilelang.compile(main, target='c')(torch.zeros(1, dtype=torch.int32))\n"
+    )
+    done = tl_trace_command(tmp_path, "run", "--hang-after", "300ms", "job.py", RANK="3")
+    assert done.returncode == 124 and "nap" in done.stdout, done.stdout + done.stderr
+    data = tl_trace.load(tmp_path / "job.rank3.tltrace").data
+    assert [(data.sites[p.site].name, p.state, p.iteration) for p in data.positions] == [("nap", "inside", 2)]
+
+
+def test_the_quick_start_and_a_script_that_traces_itself(tmp_path):
+    done = tl_trace_command(tmp_path, "run", ROOT / "examples/quickstart.py")
+    assert done.returncode == 0 and "multiply" in done.stdout, done.stderr
+    assert rows(tl_trace.load(tmp_path / "quickstart.tltrace"), "multiply")
+
+
+def test_importing_it_after_tilelang_finds_kernels_compiled_before(tmp_path):
+    later = "kernel = tilelang.compile(main, target='c')\nimport tl_trace\nwith tl_trace.capture() as t: kernel(out)\n"
+    (tmp_path / "job.py").write_text(KERNEL + later + "print('spans', t.spans.num_rows, hasattr(T, 'trace'))")
+    assert "spans 2 True" in python(tmp_path, "job.py").stdout
+
+
+def test_importing_it_loads_neither_torch_nor_tilelang(tmp_path):
+    code = "import sys, tl_trace; tl_trace.load, tl_trace.compare; print({'torch', 'tilelang'} & set(sys.modules))"
+    assert python(tmp_path, "-c", code).stdout == "set()\n"
