@@ -3,10 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from rich.console import Console
 from rich.progress import Progress
@@ -24,7 +23,6 @@ FORMATS = {".pftrace": "perfetto", ".perfetto-trace": "perfetto", ".json": "chro
 DEFAULT_SPANS = 250_000  # of a timeline; Perfetto's UI opens that many in seconds
 _QUIET_SPANS = 100_000  # fewer are written before a progress bar could be read
 
-_Item = TypeVar("_Item")
 _Advance = Callable[[int], None]
 
 
@@ -96,9 +94,7 @@ def _write_table(
                 yield table
                 advance(len(table))
 
-    spreadsheet.write(
-        _ahead(batches()), file, spreadsheet.TOTAL_COLUMNS if "stats" in modes else spreadsheet.SPAN_COLUMNS
-    )
+    spreadsheet.write(batches(), file, spreadsheet.TOTAL_COLUMNS if "stats" in modes else spreadsheet.SPAN_COLUMNS)
 
 
 def _write_timeline(
@@ -117,20 +113,11 @@ def _write_timeline(
     if format == "perfetto":
         from tl_trace.render import pftrace
 
-        pftrace.write(_ahead(batches()), file)
+        pftrace.write(batches(), file)
     else:
         from tl_trace.render import chrome
 
-        chrome.write(_ahead(batches()), file, name_roots=len(samples) > 1)
-
-
-def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
-    """Makes the next item on a second thread while this one is written. NumPy and Arrow release the GIL."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(lambda: next(items, None))
-        while (item := coming.result()) is not None:
-            coming = pool.submit(lambda: next(items, None))
-            yield item
+        chrome.write(batches(), file, name_roots=len(samples) > 1)
 
 
 def _axis(samples: list[Sample]) -> tuple[list[int], list[str]]:
