@@ -78,4 +78,4 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
   const long long __tl_at = __tl_me < 0 || !__tl_l.positions ? 0 : __tl_l.positions +                \
       ((long long)(block) * __tl_team<__VA_ARGS__>::size + __tl_me) * __TL_RECORD_BYTES
 #define __tl_note(position, iteration) \
-  __tl_put(__tl_at != 0, __tl_at, __tl_l.stamp, position, iteration, 0)
+  if (__tl_at) __tl_publish(__tl_at, __tl_l.stamp, position, iteration)

@@ -8,7 +8,7 @@ _RECORDING = re.compile(
     r"|// tl_trace layout \w+"
     r"|^( *)__tl_aside_begin\(\);.*?^\1__tl_aside_end\(\);"
     r"|^ *__tl_[^\n]*$"
-    r"|^[^\n(]*\btl_trace_shared\[\];$",
+    r"|^[^\n]*\btl_trace_shared\[\];$",
     re.DOTALL | re.MULTILINE,
 )
 _PARAMETERS = re.compile(r'^((?:extern "C" __global__ void|int32_t) .*?_kernel\w*)\(.*\)')

@@ -24,6 +24,11 @@ __TL_FUNCTION void __tl_put(bool on, long long at, unsigned a, unsigned b, unsig
                "l"(at), "r"(a), "r"(b), "r"(c), "r"(d));
 }
 
+// A store that the host sees while the kernel still runs.
+__TL_FUNCTION void __tl_publish(long long at, unsigned a, unsigned b, unsigned c) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4}; fence.sc.sys;" ::"l"(at), "r"(a), "r"(b), "r"(c), "r"(0));
+}
+
 __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long count, unsigned long long total,
                                    unsigned long long low, unsigned long long high) {
   asm volatile("red.global.add.u64 [%0], %1; red.global.add.u64 [%0+8], %2;"

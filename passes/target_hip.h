@@ -27,6 +27,11 @@ __TL_FUNCTION void __tl_put(bool on, long long at, unsigned a, unsigned b, unsig
   if (on) *(volatile record*)at = record{a, b, c, d};
 }
 
+__TL_FUNCTION void __tl_publish(long long at, unsigned a, unsigned b, unsigned c) {
+  __tl_put(true, at, a, b, c, 0);
+  __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+}
+
 __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long count, unsigned long long total,
                                    unsigned long long low, unsigned long long high) {
   __atomic_fetch_add(tally, count, __ATOMIC_RELAXED);

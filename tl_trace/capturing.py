@@ -5,10 +5,12 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tl_trace.errors import OptionError
+import torch
+
+from tl_trace.errors import OptionError, TraceError
 from tl_trace.options import Options
 from tl_trace.passes.build import Build
-from tl_trace.recording import host_timeline
+from tl_trace.recording import devices, host_timeline
 from tl_trace.recording.collecting import collect
 from tl_trace.recording.interception import intercepting
 from tl_trace.recording.profiling import Profiling
@@ -60,17 +62,18 @@ def instrument(func: Any, detail: str = "auto") -> Any:
 @contextmanager
 def recording(session: Session, whole_program: bool = False) -> Iterator[Trace]:
     """Whatever ends the block, the trace holds what was recorded until then."""
+    if torch.cuda.is_initialized() and devices.is_capturing():
+        raise TraceError("a CUDA graph is being captured; put capture() around that and the graph's replays")
     trace = Trace()
     with intercepting(session, whole_program):
         profiler = host_timeline.start() if session.options.host else None
         try:
             yield trace
         finally:
-            trace._data = collect(session)
+            events = host_timeline.stop(profiler) if profiler is not None else []  # before our own copies
+            trace._data = host_timeline.added_to(collect(session), events)
             if session.outer is not None:
                 session.outer.inner = trace
-            if profiler is not None and not trace.data.run.stopped:
-                trace._data = host_timeline.added_to(trace.data, profiler)
 
 
 def _parse(options: dict[str, Any]) -> Options:

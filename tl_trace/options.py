@@ -1,5 +1,6 @@
 """The options of `capture`, `profile` and `tl-trace run`, checked once."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from tl_trace.errors import OptionError
+from tl_trace.model import Kernel
 
 CHOICES = {"detail": ("auto", "markers", "ops"), "mode": ("timeline", "stats"), "buffer": ("global", "shared")}
 ENDLESS = 1 << 62
@@ -45,8 +47,10 @@ class Options:
             raise OptionError('mode="stats" keeps its totals in registers and needs no buffer; drop buffer="shared"')
         return options
 
-    def wants_kernel(self, names: Iterable[str]) -> bool:
-        """Whether a kernel that goes by these names is to be traced."""
+    def wants_kernel(self, kernel: Kernel) -> bool:
+        files = kernel.file, os.path.basename(kernel.file)
+        names = [kernel.label, kernel.name, kernel.function, *kernel.function.split("."), *files]
+        names += [f"{file}:{kernel.line}" for file in files]
         return not self.kernels or any(fnmatchcase(name, glob) for name in names for glob in self.kernels)
 
 

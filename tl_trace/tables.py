@@ -16,7 +16,7 @@ def spans_table(data: TraceData, rows: Array | slice = slice(None)) -> pa.Table:
     is_int, is_float = (np.array([s.payload == kind for s in sites], bool)[site] for kind in ("int", "float"))
     return pa.table(
         {
-            "launch": data.launches["launch"][writers["launch"]][writer],
+            "launch": data.launches["launch"][writers["launch"][writer]],
             "kernel": _spread([data.kernels[s.kernel].label for s in sites], site),
             "block": writers["block"][writer],
             "sm": writers["sm"][writer],
@@ -48,4 +48,5 @@ def _spread(texts: Sequence[str], index: Array) -> pa.Array:
     """`texts[index]`, with each distinct text stored once."""
     codes = {text: code for code, text in enumerate(dict.fromkeys(texts))}
     indices = np.array([codes[text] for text in texts], np.int32)[index]
-    return pa.DictionaryArray.from_arrays(indices, pa.array(list(codes), pa.string()))
+    spelled = [text.encode(errors="backslashreplace") for text in codes]  # a path may hold lone surrogates
+    return pa.DictionaryArray.from_arrays(indices, pa.array(spelled, pa.string()))

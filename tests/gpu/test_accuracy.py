@@ -25,7 +25,7 @@ def spinning(blocks):
 @pytest.mark.parametrize("ns", [100_000, 5_000_000_000])
 def test_a_spin_reads_its_length(ns):
     trace = traced(spinning(8), torch.tensor([ns], device="cuda"))
-    assert trace.spans["duration_ns"].to_pylist() == pytest.approx([ns] * 8, rel=0.01)
+    assert trace.spans["duration_ns"].to_pylist() == pytest.approx([ns] * 64, rel=0.01)
 
 
 def test_narrow_readings_cross_the_wrap():

@@ -117,6 +117,16 @@ def test_a_range_of_dead_code_is_reported():
     assert twin(main)[1].lost[0].startswith("'never'")
 
 
+def test_a_shared_buffer_in_a_kernel_with_no_shared_memory():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=32) as block, T.trace("all"):
+            A[block] = 1
+
+    layout = twin(main, shared_room=(4096,))[1]
+    assert (layout.dynamic_shared, layout.launch_shared, layout.shared_capacity) == (0, 16, 1)
+
+
 def test_sameness_notices_a_changed_line():
     @T.prim_func
     def main(A: T.Tensor((4,), "int32")):

@@ -1,12 +1,11 @@
 """Which part of a trace an export holds, and the sentences that say so."""
 
-import os
 from collections.abc import Iterator
 
 import numpy as np
 
 from tl_trace.analysis.wording import counted
-from tl_trace.model import Array, Kernel, TraceData
+from tl_trace.model import Array, TraceData
 from tl_trace.options import ENDLESS, Options, Selection
 
 BATCH_SPANS = 2**16
@@ -161,15 +160,8 @@ def _selects(selection: Selection, values: Array) -> Array:
     return chosen
 
 
-def _names(kernel: Kernel) -> list[str]:
-    places = [
-        place for file in (kernel.file, os.path.basename(kernel.file)) for place in (file, f"{file}:{kernel.line}")
-    ]
-    return [kernel.label, kernel.name, kernel.function, *kernel.function.split("."), *places]
-
-
 def _selected_launches(data: TraceData, options: Options) -> Array:
-    wanted = np.array([options.wants_kernel(_names(kernel)) for kernel in data.kernels], bool)
+    wanted = np.array([options.wants_kernel(kernel) for kernel in data.kernels], bool)
     return wanted[data.launches["kernel"]] & _selects(options.launches, data.launches["index"])
 
 

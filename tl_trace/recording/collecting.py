@@ -38,6 +38,8 @@ def collect(session: Session) -> TraceData:
             session.ledger.release(function.sample)
         for node in nodes:
             node.device.free_now(node.address)
+        for device in used:
+            device.trim()
     return assemble(_run(session), recordings, session.options.blocks)
 
 

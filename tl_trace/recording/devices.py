@@ -19,6 +19,7 @@ from tl_trace.errors import TraceError
 from tl_trace.model import Array
 
 _DEVICE_TO_HOST, _RELAXED_CAPTURE, _NON_BLOCKING, _PORTABLE_AND_MAPPED = 2, 2, 1, 3
+_PINNED, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4
 _CUDA_CLOCK_RATE = 13  # cudaDevAttrClockRate, in kHz
 _HIP_WALL_CLOCK_RATE = 10017  # hipDeviceAttributeWallClockRate, in kHz
 
@@ -60,6 +61,9 @@ class Cpu:
     def synchronize(self) -> None:
         pass
 
+    def trim(self) -> None:
+        """Gives freed memory back to the system."""
+
     def mapped(self, words: int) -> Array:
         """Zeroed host memory that kernels can write at its own address. It lasts as long as the process."""
         block = np.zeros(words, np.uint32)
@@ -80,7 +84,8 @@ class Gpu(Cpu):
         library = "libamdhip64.so" if torch.version.hip else f"libcudart.so.{torch.version.cuda.split('.')[0]}"
         self._runtime = ctypes.CDLL(library)
         self._device = tvm_ffi.device("rocm" if torch.version.hip else "cuda", index)
-        self._is_capturing, self._allocate = self._function("StreamIsCapturing"), self._function("MallocAsync")
+        self._is_capturing, self._allocate = self._function("StreamIsCapturing"), self._function("MallocFromPoolAsync")
+        self._exchange_mode = self._function("ThreadExchangeStreamCaptureMode")
         properties = torch.cuda.get_device_properties(index)
         self.card, self.sm_count = properties.name, properties.multi_processor_count
         if torch.version.hip:
@@ -112,7 +117,20 @@ class Gpu(Cpu):
             yield
         finally:
             self._function("SetDevice")(before)
-            self._function("ThreadExchangeStreamCaptureMode")(byref(mode))
+            self._exchange_mode(byref(mode))
+
+    @cached_property
+    def _pool(self) -> c_void_p:
+        """The default pool would give its memory back at each synchronisation, and map it anew at the next launch."""
+        properties = (c_int * 32)(_PINNED, 0, _ON_DEVICE, self.index)  # cudaMemPoolProps; the rest is zero
+        with self.current():
+            self._call("MemPoolCreate", byref(pool := c_void_p()), properties)
+            self._call("MemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(ctypes.c_uint64(2**64 - 1)))
+        return pool
+
+    def trim(self) -> None:
+        self.synchronize()
+        self._call("MemPoolTrimTo", self._pool, c_size_t(0))
 
     def stream(self) -> int:
         return tvm_ffi.get_raw_stream(self._device)
@@ -124,7 +142,10 @@ class Gpu(Cpu):
         return bool(status.value)
 
     def allocate(self, size: int, stream: int) -> int:
-        if self._allocate(byref(address := c_void_p()), c_size_t(size), c_void_p(stream)):
+        self._exchange_mode(mode := byref(c_int(_RELAXED_CAPTURE)))  # another stream may be under capture
+        failed = self._allocate(byref(address := c_void_p()), c_size_t(size), self._pool, c_void_p(stream))
+        self._exchange_mode(mode)
+        if failed:
             self._function("GetLastError")()
             return 0
         return address.value or 0

@@ -21,11 +21,17 @@ def start() -> Any:
     return profiler
 
 
-def added_to(data: TraceData, profiler: Any) -> TraceData:
-    """Stops the profiler, and lays its events on the trace's axis by the launches that both saw."""
-    profiler.stop()
+def stop(profiler: Any) -> list[Any]:
+    try:
+        profiler.stop()
+    except RuntimeError:  # the device has faulted, which the trace will say
+        return []
     events = [e for e in profiler.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.start_ns())
+    return sorted(events, key=lambda event: event.start_ns())
+
+
+def added_to(data: TraceData, events: list[Any]) -> TraceData:
+    """Lays the profiler's events on the trace's axis, by the launches that both saw."""
     if not events:
         return data
     names = np.array([event.name() for event in events], object)

@@ -80,7 +80,7 @@ class Ledger:
         self.release(sample, sample.threshold)
 
     def release(self, sample: Sample, threshold: int = 0) -> None:
-        """Gives back the memory of the launches at or above a threshold."""
+        """Gives back the memory of the launches at or above a threshold; with none, of all, once the device is idle."""
         kept, sizes = [], Counter[bool]()
         for launch in sample.kept:
             # Freeing on a stream under capture would become part of the user's graph.
@@ -88,7 +88,7 @@ class Ledger:
             if stays:
                 kept.append(launch)
             else:
-                launch.device.free(launch.address, launch.stream)
+                launch.device.free(launch.address, launch.stream if threshold else 0)  # streams may be gone by the end
             sizes[stays] += launch.plan.size
         sample.kept, sample.size = kept, sizes[True]
         self.used -= sizes[False]

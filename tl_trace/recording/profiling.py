@@ -19,7 +19,7 @@ _FEWEST_WARM_CALLS, _MOST_WARM_CALLS = 2, 50
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 200
 _FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 8, 25, 32 * 2**20  # rounds whose records stay; between those, up to this size
 _FLUSH_BYTES = 256 * 10**6
-_HEAD_START_CYCLES = 400_000  # the GPU idles this long before a timed launch, so that the host is ahead of it
+_HEAD_START_CYCLES = 1_000_000  # the GPU idles this long before a timed launch, so that the host is ahead of it
 
 
 class Profiling(Session):

@@ -3,7 +3,6 @@
 import ast
 import gc
 import linecache
-import os
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ class Recipe:
     settings: dict[str, Any]  # the keywords of `tilelang.cache.cached`
     adapter: Any  # a weak reference to the untraced build
     twins: dict[Any, Any] = field(default_factory=dict)  # by options: a twin, or why there is none
+    compiled: dict[Any, Any] = field(default_factory=dict)  # by build; a fallback may serve other options too
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -55,13 +55,6 @@ class Recipe:
             )
             for index, (file, line) in enumerate(places)
         ]
-
-
-def names_of(kernel: Kernel) -> list[str]:
-    """What the `kernels` option may match."""
-    files = (kernel.file, os.path.basename(kernel.file))
-    places = (*files, *(f"{file}:{kernel.line}" for file in files))
-    return [kernel.name, kernel.function, *kernel.function.split("."), *places]
 
 
 def _function_at(file: str, line: int) -> str:

@@ -19,7 +19,7 @@ from tl_trace.options import Options
 from tl_trace.recording import devices, graphs, planning, twins
 from tl_trace.recording.ledger import Kept, Ledger, Sample
 from tl_trace.recording.positions import Boards
-from tl_trace.recording.recipes import Recipe, names_of
+from tl_trace.recording.recipes import Recipe
 from tl_trace.records import ACQUIRE, LAUNCH_FIELDS
 from tl_trace.slots import Plan
 
@@ -94,7 +94,7 @@ class Function:
 
     def __init__(self, session: Session, recipe: Recipe) -> None:
         self.session, self.recipe, self.options = session, recipe, session.options
-        self.chosen = [self.options.wants_kernel(names_of(kernel)) for kernel in recipe.kernels]
+        self.chosen = [self.options.wants_kernel(kernel) for kernel in recipe.kernels]
         self.calls, self.indices = 0, itertools.count()
         self.twin: twins.Twin | None = None
         self.reason = ""  # why it has no twin

@@ -111,7 +111,9 @@ def _compile(recipe: Recipe, func: Any) -> Any:
 
 
 def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
-    kernel = _compile(recipe, build.applied_to(recipe.func))
+    if build not in recipe.compiled:
+        recipe.compiled[build] = _compile(recipe, build.applied_to(recipe.func))
+    kernel = recipe.compiled[build]
     twin = Twin(kernel, build.level, {layout.index: layout for layout in layouts_in(kernel.get_kernel_source())})
     if not twin.layouts:
         raise TwinError("its twin's source has no table of ranges; a CUDA postproc must leave comments in place")
