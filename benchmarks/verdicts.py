@@ -1,240 +1,39 @@
 """Records kernels whose limit is known by construction, and the steps of docs/guide-tuning.md.
 
-    python benchmarks/verdicts.py OUT
+    python -m benchmarks.verdicts OUT [--only limits|guide]
 
-Needs a Hopper GPU. Writes OUT/limits.zip, the source of tests/fixtures/limits, and OUT/guide.zip. Each holds a
-trace per case, and `results.json` with the case's untraced time.
+Needs a Hopper GPU. OUT/verdicts.zip gains each case's trace and untraced times as soon as they are measured. The
+traces of the limits are tests/fixtures/limits.
 """
 
 import argparse
-import json
-import multiprocessing
-import tempfile
-import traceback
-import zipfile
-from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
-import tilelang
-import tilelang.language as T
-import torch
-from tilelang.profiler import do_bench
+from benchmarks.turns import Failure, Job, cores, take_turns
 
-import tl_trace
-
-STRAGGLER = 37
-
-
-def gemm(M, N, K, tile_m=128, tile_n=256, tile_k=64, stages=3, threads=256, staged_store=False):
-    @T.prim_func
-    def matmul(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
-        with T.Kernel(N // tile_n, M // tile_m, threads=threads) as (col, row):
-            A_tile = T.alloc_shared((tile_m, tile_k), "float16")
-            B_tile = T.alloc_shared((tile_k, tile_n), "float16")
-            acc = T.alloc_fragment((tile_m, tile_n), "float32")
-            T.clear(acc)
-            for k in T.Pipelined(K // tile_k, num_stages=stages):
-                T.copy(A[row * tile_m, k * tile_k], A_tile)
-                T.copy(B[k * tile_k, col * tile_n], B_tile)
-                T.gemm(A_tile, B_tile, acc)
-            if staged_store:
-                C_tile = T.alloc_shared((tile_m, tile_n), "float16")
-                T.copy(acc, C_tile)
-                T.copy(C_tile, C[row * tile_m, col * tile_n])
-            else:
-                T.copy(acc, C[row * tile_m, col * tile_n])
-
-    return matmul
-
-
-def narrow_attention(heads, queries, keys, dim=32, tile=128):
-    """With so narrow a head, the exponentials of a tile of scores take far longer than its two products."""
-    q_shape, kv_shape = (heads, queries, dim), (heads, keys, dim)
-
-    @T.prim_func
-    def attention(
-        Q: T.Tensor(q_shape, "float16"),
-        K: T.Tensor(kv_shape, "float16"),
-        V: T.Tensor(kv_shape, "float16"),
-        Out: T.Tensor(q_shape, "float16"),
-    ):
-        with T.Kernel(queries // tile, heads, threads=256) as (row, head):
-            Q_tile = T.alloc_shared((tile, dim), "float16")
-            K_tile = T.alloc_shared((tile, dim), "float16")
-            V_tile = T.alloc_shared((tile, dim), "float16")
-            scores = T.alloc_fragment((tile, tile), "float32")
-            weights = T.alloc_fragment((tile, tile), "float16")
-            acc = T.alloc_fragment((tile, dim), "float32")
-            peak = T.alloc_fragment((tile,), "float32")
-            fade = T.alloc_fragment((tile,), "float32")
-            added = T.alloc_fragment((tile,), "float32")
-            total = T.alloc_fragment((tile,), "float32")
-            T.copy(Q[head, row * tile : (row + 1) * tile, :], Q_tile)
-            T.clear(acc)
-            T.clear(total)
-            T.fill(peak, -1e30)
-            for k in T.Pipelined(keys // tile, num_stages=3):
-                T.copy(K[head, k * tile : (k + 1) * tile, :], K_tile)
-                T.gemm(Q_tile, K_tile, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
-                T.copy(peak, fade)
-                T.reduce_max(scores, peak, dim=1, clear=False)
-                for i in T.Parallel(tile):
-                    fade[i] = T.exp((fade[i] - peak[i]) * dim**-0.5)
-                for i, j in T.Parallel(tile, tile):
-                    scores[i, j] = T.exp((scores[i, j] - peak[i]) * dim**-0.5)
-                T.reduce_sum(scores, added, dim=1)
-                for i in T.Parallel(tile):
-                    total[i] = total[i] * fade[i] + added[i]
-                for i, j in T.Parallel(tile, dim):
-                    acc[i, j] *= fade[i]
-                T.copy(scores, weights)
-                T.copy(V[head, k * tile : (k + 1) * tile, :], V_tile)
-                T.gemm(weights, V_tile, acc, policy=T.GemmWarpPolicy.FullRow)
-            for i, j in T.Parallel(tile, dim):
-                acc[i, j] /= total[i]
-            T.copy(acc, Out[head, row * tile : (row + 1) * tile, :])
-
-    return attention
-
-
-def ragged(rows, width=1024, usual=8, longest=96):
-    """Every block refines its row `usual` times, but for one that takes `longest`."""
-
-    @T.prim_func
-    def refine(X: T.Tensor((rows, width), "float32"), Y: T.Tensor((rows, width), "float32")):
-        with T.Kernel(rows, threads=128) as row:
-            values = T.alloc_fragment((width,), "float32")
-            T.copy(X[row, :], values)
-            for _ in T.serial(T.if_then_else(row == STRAGGLER, longest, usual)):
-                for i in T.Parallel(width):
-                    values[i] = T.cos(T.cos(T.cos(values[i])))
-            T.copy(values, Y[row, :])
-
-    return refine
-
-
-def alternating(blocks, steps, rounds=48):
-    """Takes turns at a product and at `steps` multiply-adds per element, on tiles that are loaded once."""
-
-    @T.prim_func
-    def recurrence(
-        A: T.Tensor((blocks * 64, 128), "float16"),
-        B: T.Tensor((128, 128), "float16"),
-        C: T.Tensor((blocks * 64, 128), "float16"),
-    ):
-        with T.Kernel(blocks, threads=128) as row:
-            A_tile = T.alloc_shared((64, 128), "float16")
-            B_tile = T.alloc_shared((128, 128), "float16")
-            state = T.alloc_fragment((64, 128), "float32")
-            T.copy(A[row * 64, 0], A_tile)
-            T.copy(B, B_tile)
-            T.clear(state)
-            for _ in T.serial(rounds):
-                T.gemm(A_tile, B_tile, state)
-                for i, j in T.Parallel(64, 128):
-                    state[i, j] = damped(state[i, j], steps)
-            T.copy(state, C[row * 64, 0])
-
-    return recurrence
-
-
-def damped(value, steps):
-    for _ in range(steps):
-        value = value * 0.9 + 0.1
-    return value
-
-
-# Each makes its kernel for a card with `sms` SMs. All but "last_wave" fit one wave.
-LIMITS = {
-    "loads": lambda sms: gemm(64, 128 * sms, 4096, tile_m=64, tile_n=128, tile_k=128, stages=2, threads=128),
-    "mma": lambda sms: gemm(128 * (sms // 11), 256 * 11, 4096, staged_store=True),
-    "softmax": lambda sms: narrow_attention(sms // 11, 128 * 11, 2048),
-    "straggler": lambda sms: ragged(sms),
-    "last_wave": lambda sms: gemm(128 * (sms // 4 + 1), 256 * 4, 2048, staged_store=True),
-    "balanced": lambda sms: alternating(sms, steps=9),
-    "balanced_6": lambda sms: alternating(sms, steps=6),
-    "balanced_12": lambda sms: alternating(sms, steps=12),
+# The keys of `LIMITS` and `GUIDE` in known_limits.py, which only the jobs' own processes import.
+CASES = {
+    "limits": ["loads", "mma", "softmax", "straggler", "last_wave", "balanced"],
+    "guide": ["one_stage", "three_stages", "three_stages_staged", "narrower", "narrower_staged"],
 }
-SHAPE = (4096, 2304, 2048)
-GUIDE = {
-    "one_stage": lambda sms: gemm(*SHAPE, stages=1),
-    "two_stages": lambda sms: gemm(*SHAPE, stages=2),
-    "three_stages": lambda sms: gemm(*SHAPE),
-    "three_stages_staged": lambda sms: gemm(*SHAPE, staged_store=True),
-    "narrower": lambda sms: gemm(*SHAPE, tile_n=192),
-    "narrower_staged": lambda sms: gemm(*SHAPE, tile_n=192, staged_store=True),
-    "narrower_four_staged": lambda sms: gemm(*SHAPE, tile_n=192, stages=4, staged_store=True),
-}
-# Other ways to record a case, saved as CASE.WAY.tltrace.
-WAYS = {"sampled": {"blocks": "::8"}, "stats": {"mode": "stats"}}
-OTHER_WAYS = {"loads": WAYS, "mma": WAYS, "softmax": WAYS, "last_wave": WAYS}
-
-
-def prepare(case):
-    """A call that launches the case's kernel on random inputs, and the kernel's tensors."""
-    func = (LIMITS | GUIDE)[case](torch.cuda.get_device_properties(0).multi_processor_count)
-    kernel = tilelang.compile(func)
-    buffers = [func.buffer_map[param] for param in func.params]
-    tensors = [
-        torch.randn([int(n) for n in buffer.shape], dtype=getattr(torch, str(buffer.dtype)), device="cuda")
-        for buffer in buffers
-    ]
-    return lambda: kernel(*tensors), tensors
-
-
-def record(launch, **options):
-    """A trace of one launch on a warm GPU."""
-    for launches in (3, 1):
-        for _ in range(20):
-            launch()
-        with tl_trace.capture(**options) as trace:
-            for _ in range(launches):
-                launch()
-                torch.cuda.synchronize()
-    return trace
-
-
-def fill_cache(case):
-    launch, _ = prepare(case)
-    for options in ({}, *OTHER_WAYS.get(case, {}).values()):
-        record(launch, **options)
-
-
-def measure(case, folder):
-    launch, tensors = prepare(case)
-    result = {"card": torch.cuda.get_device_name()}
-    result["untraced_us"] = [1e3 * do_bench(launch, warmup=10, rep=40, return_mode="median") for _ in range(3)]
-    record(launch).save(folder / f"{case}.tltrace")
-    if case in GUIDE:
-        a, b, c = tensors
-        torch.testing.assert_close(c, a @ b, rtol=1e-2, atol=0.25)
-    for way, options in OTHER_WAYS.get(case, {}).items():
-        try:
-            record(launch, **options).save(folder / f"{case}.{way}.tltrace")
-        except Exception:
-            result[way] = traceback.format_exc()
-    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    out = parser.parse_args().out
-    out.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        wait([pool.submit(fill_cache, case) for case in LIMITS | GUIDE])  # a failure shows again in `measure`
-    for name, cases in (("limits", LIMITS), ("guide", GUIDE)):
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(out / f"{name}.zip", "w") as archive:
-            results = {}
-            for case in cases:
-                try:
-                    results[case] = measure(case, Path(folder))
-                except Exception:
-                    results[case] = {"error": traceback.format_exc()}
-                print(case, results[case], flush=True)
-            archive.writestr(f"{name}/results.json", json.dumps(results, indent=1))
-            for path in Path(folder).iterdir():
-                archive.write(path, f"{name}/{path.name}")
+    parser.add_argument("--only", choices=CASES)
+    parser.add_argument("--build-seconds", type=float, default=60, help="cases not built by then are left out")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    archive = args.out / "verdicts.zip"
+    archive.unlink(missing_ok=True)
+    cases = [case for group, own in CASES.items() if args.only in (None, group) for case in own]
+    jobs = {case: Job("benchmarks.known_limits:job", case, archive) for case in cases}
+    for case, result in take_turns(jobs, cores(), args.build_seconds, turn_seconds=10).items():
+        if isinstance(result, Failure):
+            print(f"{case}: {result.reason}\n{result.details}")
+        else:
+            print(f"{case}: untraced {sorted(result)[1]:.1f} µs")
 
 
 if __name__ == "__main__":
