@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import tilelang
@@ -174,6 +175,17 @@ def record(launch):
     return trace
 
 
+def portable(trace):
+    """The trace with bare file names for paths, fit to commit."""
+    data = trace.data
+    kernels = tuple(
+        replace(k, file=Path(k.file).name, source=tuple((Path(file).name, *rest) for file, *rest in k.source))
+        for k in data.kernels
+    )
+    sites = tuple(replace(site, file=Path(site.file).name) for site in data.sites)
+    return tl_trace.Trace(replace(data, kernels=kernels, sites=sites))
+
+
 def job(case, archive):
     """Adds the case's trace and its untraced times to a zip file."""
     launch, tensors = prepare(case)
@@ -186,7 +198,7 @@ def job(case, archive):
     untraced_us = [1e3 * do_bench(launch, warmup=5, rep=20, return_mode="median") for _ in range(3)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{case}.tltrace")
-        record(launch).save(path)
+        portable(record(launch)).save(path)
         with zipfile.ZipFile(archive, "a") as out:
             out.write(path, path.name)
             out.writestr(f"{case}.json", json.dumps({"untraced_us": untraced_us}))

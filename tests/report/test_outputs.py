@@ -261,3 +261,9 @@ def test_every_field_of_the_json_is_documented():
             hints += get_type_hints(hint).values()
         hints += get_args(hint)
     assert [(kind.__name__, f.name) for kind in seen for f in fields(kind) if f"`{f.name}`" not in page] == []
+
+
+def test_slight_automatic_ranges_share_a_row_and_the_users_do_not():
+    slight = [(work(name, "compute", automatic=name != "mine"), 30) for name in ("setup", "fill", "mine")]
+    report = printed(phases([(work("gemm", "mma"), 9910), *slight]))
+    assert re.search(r"\(2 more, each under 0.5%\) +0.6%", report) and "mine" in report and "setup" not in report

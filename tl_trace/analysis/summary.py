@@ -85,6 +85,7 @@ class Range:
     activity: str  # of its self time
     file: str
     line: int
+    automatic: bool
     sites: tuple[int, ...]
     labels: tuple[str, ...]
     count: int
@@ -187,10 +188,18 @@ class RoleTime:
             groups[site.name, site.kind, site.nested, and_line and (site.file, site.line)].append(index)
         return list(groups.values())
 
+    def _in_running_order(self, sites: list[int]) -> list[int]:
+        """A site with no span to go by stays after the one before it."""
+        starts, start = {}, 0
+        for site in sites:
+            own = self.data.spans["start"][self.data.rows_of(site)]
+            start = starts[site] = int(own[0]) if len(own) else start
+        return sorted(sites, key=starts.__getitem__)
+
     def _branches(self, sites: list[int]) -> tuple[Range, ...]:
         return tuple(
             self.measure(group, self._branches([child for site in group for child in self.children[site]]))
-            for group in self.by_name(sites, and_line=True)
+            for group in self.by_name(self._in_running_order(sites), and_line=True)
         )
 
     def measure(self, group: list[int], children: tuple[Range, ...] = ()) -> Range:
@@ -210,6 +219,7 @@ class RoleTime:
             activity_of(self.data.sites, longest),
             main.file,
             main.line,
+            main.automatic,
             tuple(group),
             _labels(sites, bool(brief)),
             count,

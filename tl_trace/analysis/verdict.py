@@ -20,6 +20,7 @@ UNEXPLAINED = 0.25  # with more of the role's time unexplained, no kernel is cal
 RECORDED = 0.9  # with less of the role's time recorded, nothing is concluded
 IDLE = 0.2  # of all SMs' time: then the grid is the limit
 HIDDEN = 0.8  # of the time some block on the SM computes: then one block's stalls may cost nothing
+OPEN = "open wait"  # never a limit: much of it is the markers' own cost
 
 # Each activity's limit; and each limit's headline, and the words for time spent on it.
 _LIMIT_OF = {"load": "loads", "load wait": "loads", "store": "stores", "store wait": "stores"}
@@ -33,6 +34,7 @@ _WORDS = {
     "stores": ("Bound by stores", "on stores"),
     "roles": ("Held up between roles", "waiting for other roles"),
     "barriers": ("Held up at barriers", "at barriers"),
+    OPEN: ("", "in waits too short to call blocked"),
     "mixed": ("Mostly mixed work", "in mixed work"),
 }
 _STALL_LIMITS = ("loads", "roles", "barriers")
@@ -78,6 +80,10 @@ def verdict_of(time: RoleTime, waits: Sequence[Wait], overlap: Overlap | None, g
     if gpu is None:
         found = _largest(time, "cpu", "This is the CPU target: its times say nothing about a GPU")
         return Verdict("cpu", "cpu", time.role, found.range, shares, (found.sentence,))
+    for wait in waits:
+        if wait.role == time.role and wait.share > wait.lost_share:
+            shares[wait.activity] = max(0.0, shares.get(wait.activity, 0) - (wait.share - wait.lost_share))
+            shares[OPEN] = shares.get(OPEN, 0) + wait.share - wait.lost_share
     inside, grid = _within_block(time, shares, overlap, gpu), _across_blocks(gpu)
     flow = [_arrival(time, waits), _turns(time, shares, overlap)]
     second = "; ".join(filter(None, flow))
@@ -136,18 +142,24 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     ranked = sorted(shares, key=lambda limit: -shares[limit])
     first, second, *_ = [*(shares[limit] for limit in ranked), 0, 0]
     found = [limit for limit in ranked if limit in _STALL_LIMITS and shares[limit] >= STALLED]
-    found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) else []
-    unclear = unknown + shares.get("mixed", 0)
+    found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) and ranked[0] != OPEN else []
+    unclear = unknown + shares.get("mixed", 0) + shares.get(OPEN, 0)
     if not found and (unclear > UNEXPLAINED or not ranked):
-        opening = f"Undecided: {percent(unclear)} of {who}'s time is in no range, or in ranges that hold several things"
-        return _largest(time, "undecided", opening)
+        causes = {
+            "in no range of one kind of work": unclear - shares.get(OPEN, 0),
+            _WORDS[OPEN][1]: shares.get(OPEN, 0),
+        }
+        where = " or ".join(words for words, share in causes.items() if share >= unclear / 4)
+        return _largest(time, "undecided", f"Undecided: {percent(unclear)} of {who}'s time is {where}")
     order = [*found[:1], *(limit for limit in ranked if limit not in found[:1])]
-    parts = [f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in order if shares[limit] >= MINOR]
+    parts = [
+        f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in order if shares[limit] >= MINOR and limit != OPEN
+    ]
     if not found:
-        return _Finding("balanced", f"No single limit: {who} spends {listed(parts)}.")
+        return _Finding("balanced", f"No single limit: {who} spends {listed(parts).replace('%', '% of its time', 1)}.")
     limit = found[0]
     name, share = _top_range(time, limit)
-    named = quoted(name or "") + ("" if percent(share) == percent(shares[limit]) else f", {percent(share)}")
+    named = ("" if share >= 0.9 * shares[limit] else "most in ") + quoted(name or "")
     parts[0] = f"{percent(shares[limit])} of its time {_WORDS[limit][1]} ({named})"
     spends = f"{who} spends {listed(parts[:3])}"
     # A range that loads also holds whatever is computed from the loads in the same statements.
@@ -174,20 +186,24 @@ def _arrival(time: RoleTime, waits: Sequence[Wait]) -> str:
     """Whether loads arrive in time."""
     own = [wait for wait in waits if wait.role == time.role and wait.activity == "load wait" and wait.count]
     if not own:
-        return "" if _waits_recorded(time) else 'waits were not recorded, so whether loads are late takes detail="auto"'
+        return (
+            "" if _waits_recorded(time) else 'waits were not recorded; use detail="auto" to see whether loads are late'
+        )
     if time.coverage < RECORDED:
         return ""
     lost, count = sum(wait.lost_share for wait in own), sum(wait.count for wait in own)
     opening = f"loads arrive {'late' if lost >= LATE else 'in time'}"
     if own[0].unblocked is None:
-        return f"{opening}: waits for them take {percent(lost)} of {_who(time)}'s time"
+        share = sum(wait.share for wait in own)
+        opening = "totals cannot tell whether loads are late" if lost < LATE <= share else opening
+        return f"{opening}: waits for them take {percent(share)} of {_who(time)}'s time"
     blocked = 1 - sum(wait.unblocked or 0 for wait in own) / count
     return f"{opening}: {percent(blocked)} of the waits for them block, costing {percent(lost)} of {_who(time)}'s time"
 
 
 def _turns(time: RoleTime, shares: dict[str, float], overlap: Overlap | None) -> str:
     """Whether the parts of the kernel overlap or take turns."""
-    if overlap is None:
+    if overlap is None or shares.get(UNKNOWN, 0) > UNEXPLAINED:
         return ""
     who, arithmetic = _who(time), sum(shares.get(activity, 0) for activity in ARITHMETIC)
     if overlap.mma_under_arithmetic is not None and arithmetic >= MINOR:

@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tl_trace.analysis.activities import STALLS, activity_of
 from tl_trace.analysis.summary import RoleTime
 
-UNBLOCKED_CYCLES = 100  # a wait whose barrier is already open still takes some tens of cycles to say so
+# Passing an open barrier takes time too. On an H200, open mbarriers read 44 to 195 cycles with their markers, and
+# waits that did block read about 400 or more.
+OPEN_CYCLES = {"data": 250, "space": 250, "mbarrier": 250}
+OTHER_OPEN_CYCLES = 100
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Wait:
     line: int
     count: int
     share: float  # of the role's time
-    lost_share: float  # the same, of the waits that blocked; equal to `share` in stats mode
+    lost_share: float  # the same, of the waits that blocked; a lower bound in stats mode
     unblocked: int | None  # how many did not block; unknown in stats mode
 
 
@@ -34,12 +39,15 @@ def waits_of(time: RoleTime) -> list[Wait]:
 
 def _measure(time: RoleTime, group: list[int]) -> Wait:
     sites, site = time.data.sites, time.data.sites[group[0]]
-    cycles = lost = sum(time.cycles[index] for index in group)
-    unblocked = None
+    totals, limit = time.sample.totals(group), OPEN_CYCLES.get(site.op, OTHER_OPEN_CYCLES)
+    cycles, unblocked = int(totals["cycles"].sum()), None
     if len(time.data.spans):
         spans = time.sample.spans(group)
-        passed = (spans["cycles"] <= UNBLOCKED_CYCLES) & ~spans["cut"]
+        passed = (spans["cycles"] <= limit) & ~spans["cut"]
         unblocked, lost = int(passed.sum()), cycles - int(spans["cycles"] @ passed)
+    else:
+        may_pass = np.where(totals["min"] > limit, 0, limit * totals["count"])
+        lost = int(np.maximum(0, totals["cycles"] - may_pass).sum())
     return Wait(
         site.role,
         site.name,
@@ -49,7 +57,7 @@ def _measure(time: RoleTime, group: list[int]) -> Wait:
         tuple(dict.fromkeys(role for index in group for role in sites[index].waits_for)),
         site.file,
         site.line,
-        int(time.sample.totals(group)["count"].sum()),
+        int(totals["count"].sum()),
         cycles / time.covered,
         lost / time.covered,
         unblocked,

@@ -68,6 +68,8 @@ def _merged(segments: Sequence[Segment]) -> list[Segment]:
         if merged and segment.kind == "wait" and merged[-1].activity == segment.activity == "mma":
             last = merged.pop()
             segment = replace(last, duration_ns=segment.start_ns + segment.duration_ns - last.start_ns)
+        elif not merged and segment.kind == "wait" and segment.activity == "mma":
+            segment = replace(segment, name="")  # its issue lies before the left edge
         merged.append(segment)
     return merged
 
@@ -77,7 +79,7 @@ def _stretch(segment: Segment, cells: int) -> Text:
     if segment.activity in STALLS:
         name = f"·{name}" if cell_len(name) + 2 <= cells else ""
         return text(name + "·" * (cells - cell_len(name)), style)
-    name = "[" + set_cell_size(name, cells - 1).rstrip()
+    name = "[" + set_cell_size(name, cells - 1).rstrip() if name else ""
     return text(name + "=" * (cells - cell_len(name)), f"reverse {style}")
 
 

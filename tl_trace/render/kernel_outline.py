@@ -16,6 +16,7 @@ from tl_trace.render import drawings
 from tl_trace.render.outline import Cell, Drawing, Grid, Heading, Indented, Paragraph, Part, say, text
 
 WIDE = 110  # columns
+SLIGHT = 0.005  # of a role's time: automatic ranges at the top of its tree that take less share one row
 _MEANINGS = {
     "includes waits": "holds waits that have no range of their own",
     "issue time": "only starts the work",
@@ -100,16 +101,25 @@ class KernelOutline:
             name = text(role.name, "bold") + text(f" ({', '.join(aside)})" if aside else "", "dim")
             rows.append([name, "", "", text(duration(role.mean_ns), "bold")])
             others = [other for other in role.others if other.kind != "arrive"]
-            rows += [self._row(role, one, depth, spread) for depth, one in role.walk()]
-            if (share := role.uncovered_share) is not None:
-                ns = share * role.mean_ns if role.mean_ns and role.coverage == 1 else None
-                bar = drawings.bar(share, self.bar_width, "dim")
-                rows.append([Indented(text("(in no range)", "dim"), 1), percent(share, 1), bar, duration(ns)])
+            slight = [one for one in role.ranges if _is_slight(one)]
+            slight = slight if len(slight) > 1 else []
+            shown = [entry for root in role.ranges if root not in slight for entry in root.walk()]
+            rows += [self._row(role, one, depth, spread) for depth, one in shown]
+            if slight:
+                share = sum(one.share or 0 for one in slight)
+                rows.append(self._rest(role, f"({len(slight)} more, each under {percent(SLIGHT, 1)})", share))
+            if role.uncovered_share is not None:
+                rows.append(self._rest(role, "(in no range)", role.uncovered_share))
             rows += [self._row(role, one, 0, spread, beside=True) for one in others]
-            labels.update(label for one in [*(one for _, one in role.walk()), *others] for label in one.labels)
+            labels.update(label for one in [*(one for _, one in shown), *others] for label in one.labels)
         yield Grid(["<role and range", "share", "", "self", "count", *spread, "<line"], rows)
         if labels:
             yield say("; ".join(f"{label}: {means}" for label, means in _MEANINGS.items() if label in labels), "dim")
+
+    def _rest(self, role: Role, name: str, share: float) -> list[Cell]:
+        ns = share * role.mean_ns if role.mean_ns and role.coverage == 1 else None
+        bar = drawings.bar(share, self.bar_width, "dim")
+        return [Indented(text(name, "dim"), 1), percent(share, 1), bar, duration(ns)]
 
     def _row(self, role: Role, one: Range, depth: int, spread: list[str], beside: bool = False) -> list[Cell]:
         labels = [*one.labels, *(_BESIDE.get(one.kind, ()) if beside else ())]
@@ -127,22 +137,25 @@ class KernelOutline:
         ]
 
     def _waits(self, waits: Sequence[Wait]) -> Iterator[Part]:
+        slight = [wait for wait in waits if wait.count and wait.share < SLIGHT]
+        slight = slight if len(slight) > 1 else []
         rows: list[Sequence[Cell]] = [
             [
                 wait.role,
                 wait.name,
                 ", ".join(role for role in wait.waits_for if role != wait.role or wait.op not in _WAITS_FOR)
                 or _WAITS_FOR.get(wait.op, "unknown"),
-                percent(wait.lost_share, 1),
+                "≥" * (wait.unblocked is None) + percent(wait.lost_share, 1),
                 percent(None if wait.unblocked is None else wait.unblocked / wait.count),
                 self._place(wait.file, wait.line),
             ]
             for wait in waits
-            if wait.count
+            if wait.count and wait not in slight
         ]
         if rows:
-            yield Heading("Who waits for whom", 3)
-            yield Grid(["<role", "<wait", "<waits for", "time lost", "not blocked", "<line"], rows)
+            more = f"{len(slight)} more waits take under {percent(SLIGHT, 1)} each" if slight else ""
+            yield Heading("Who waits for whom", 3, more)
+            yield Grid(["<role", "<wait", "<waits for", "lost", "unblocked", "<line"], rows)
 
     def _timeline(self, drawn: Timeline | None) -> Iterator[Part]:
         if drawn is not None:
@@ -234,6 +247,11 @@ class KernelOutline:
         ]
         yield Heading("By payload", 3)
         yield Grid(["payload", "count", "median", "p99", ""][: 5 if one.histogram else 2], rows)
+
+
+def _is_slight(one: Range) -> bool:
+    """The user's own ranges, and those that never ran, always get a row."""
+    return one.automatic and one.count > 0 and not one.children and (one.share or 0) < SLIGHT
 
 
 def _resources(traced: Resources, untraced: Resources | None) -> list[str]:
