@@ -6,11 +6,9 @@
 A store at each mark would sit between a wait and its MMA, where it costs twenty times as much.
 """
 
-import struct
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import tvm
 from tvm import tirx
 
 from tl_trace import records
@@ -21,7 +19,6 @@ from tl_trace.records import Event, Value
 _MOST_HELD = 12
 _MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away
 _TIGHT_REGISTERS = 40
-_WORTH_HIDING = 3
 _MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
 _LONG_WORK = 1024  # statements; values are not held across a loop of more
 
@@ -38,6 +35,12 @@ class Held:
     fresh: int | None = None  # a reading that no statement has followed
     recent: int | None = None  # one that only brief statements have followed
 
+    def start_anew(self, base: int) -> "Held":
+        """Gives the batch so far, and goes on with an empty one."""
+        done = replace(self)
+        vars(self).update(vars(Held(base)))
+        return done
+
 
 class Batcher:
     """Subclasses say what storing a batch means."""
@@ -46,10 +49,8 @@ class Batcher:
         self.root, self._watch = root, watch
         self.most_values = 1
         self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
-        self._marked = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
-        # While a warp waits for its MMA it has nothing else to do, so a store just before that wait is free.
-        waits = [node for node in root.walk() if instructions.WAITS.get(node.op) == "mma" and node.before]
-        self._shadows = set({_region_of(node): node for node in waits}.values())  # the last of each loop
+        # Statements whose bodies get recording code.
+        self.opened = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
         self._tight = [
             node.threads
             for node in root.walk()
@@ -63,35 +64,46 @@ class Batcher:
         """The fields of an `Event` that give its payload."""
         return {}
 
+    def before_statement(self, node: Node, held: Held, out: list[ir.Stmt]) -> None:
+        """Called after a statement's opening marks."""
+
+    def compound(self, node: Node, base: int, around: tuple[Node, int]) -> list[ir.Stmt]:
+        """A loop or a branch with marks in it. It stands in the body `around`, which holds values below `base`."""
+        bodies = [ir.sequence(self._closed_body(node, side, base)) for side in range(len(node.bodies))]
+        return [ir.rebuilt(node.stmt, bodies)]
+
     def statements(self) -> list[ir.Stmt]:
         return [*self._closed_body(self.root, 0, 0), *self._finish()]
 
     def _closed_body(self, owner: Node, side: int, base: int) -> list[ir.Stmt]:
         held = Held(base)
-        out = self._body(owner, side, held)
+        out = self.body(owner, side, held)
         self._flush(held, (owner, side), out)
         return out
 
-    def _body(self, owner: Node, side: int, held: Held) -> list[ir.Stmt]:
+    def body(self, owner: Node, side: int, held: Held) -> list[ir.Stmt]:
         out: list[ir.Stmt] = []
         for node in owner.bodies[side]:
             begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
             if len(held.values) >= self._most_held(node) and (begins_work or node.kind == "marker"):
                 self._flush(held, (owner, side), out)
             self._marks(node.before, held, out)
-            if self._needs_empty_hands(node) or (node in self._shadows and len(held.values) >= _WORTH_HIDING):
+            if self._needs_empty_hands(node):
                 self._flush(held, (owner, side), out)
             if node.op == "thread_return":
                 out += self._finish()
-            out += self._statement(node, held)
+            self.before_statement(node, held, out)
+            out += self._statement(node, held, (owner, side))
+            if instructions.WAITS.get(node.op) == "block":
+                out.append(ir.helper("after_barrier"))
             self._marks(node.after, held, out)
         return out
 
-    def _statement(self, node: Node, held: Held) -> list[ir.Stmt]:
+    def _statement(self, node: Node, held: Held, around: tuple[Node, int]) -> list[ir.Stmt]:
         if node.kind == "marker":
             return []
         if not (
-            node in self._marked
+            node in self.opened
             or node.aside
             or any(leaf.op == "thread_return" for leaf in node.children for leaf in leaf.walk())
         ):
@@ -101,20 +113,19 @@ class Batcher:
                 held.fresh, held.recent = None, held.recent if brief else None
             return [node.stmt]
         if node.through:
-            bodies = [self._body(node, 0, held)]
+            stmts = [ir.rebuilt(node.stmt, [ir.sequence(self.body(node, 0, held))])]
         else:
-            bodies = [self._closed_body(node, side, held.base + len(held.values)) for side in range(len(node.bodies))]
+            stmts = self.compound(node, held.base + len(held.values), around)
             held.fresh = held.recent = None
-        stmt = ir.rebuilt(node.stmt, [ir.sequence(body) for body in bodies])
         outermost = node.aside and not (node.parent and node.parent.aside)
-        return ir.aside(stmt) if outermost else [stmt]
+        return ir.aside(ir.sequence(stmts)) if outermost else stmts
 
     def _needs_empty_hands(self, node: Node) -> bool:
         if node.through:
             return False
         loops = [each for each in node.walk() if each.kind == "loop"]
         if any(
-            loop in self._marked
+            loop in self.opened
             or loop.may_take_seconds
             or (loop.origin and loop.weight > _LONG_WORK and not loop.is_unrolled)
             for loop in loops
@@ -153,52 +164,17 @@ class Batcher:
 
     def _flush(self, held: Held, body: tuple[Node, int], out: list[ir.Stmt]) -> None:
         if held.values:
-            out += self.store(held)
             self.stored[body] += -(-len(held.values) // records.VALUES_PER_RECORD)
-            vars(held).update(vars(Held(held.base)))
+            out += self.store(held.start_anew(held.base))
 
     def _finish(self) -> list[ir.Stmt]:
         return [ir.helper("finish"), *[ir.helper("note", records.FINISHED, 0)] * self._watch]
 
 
-class Timeline(Batcher):
-    def __init__(self, root: Node, watch: bool) -> None:
-        super().__init__(root, watch)
-        self.batches: list[records.Batch] = []
-
-    def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
-        if payload is None:
-            return {}
-        if isinstance(payload, tirx.IntImm | tirx.FloatImm):
-            bits = (
-                struct.unpack("I", struct.pack("f", payload.value))[0] if payload.dtype == "float32" else payload.value
-            )
-            return {"dtype": str(payload.dtype), "constant": bits}
-        place = next((at for known, at in held.payloads if tvm.ir.structural_equal(known, payload)), None)
-        if place is None:
-            place = self.hold(held, "data", payload, out)
-            if not ir.find(payload, tirx.BufferLoad | tirx.Call):  # it cannot change within the batch
-                held.payloads.append((payload, place))
-        return {"dtype": str(payload.dtype), "payload": place}
-
-    def store(self, held: Held) -> list[ir.Stmt]:
-        self.batches.append(batch := records.Batch(tuple(held.values), tuple(held.events), settled=not held.base))
-        values = [ir.helper_value("uint32", "held", held.base + at) for at in range(len(held.values))]
-        size = records.VALUES_PER_RECORD
-        stores = [
-            ir.helper("store", record, 0 if record else len(self.batches), *values[record * size :][:size])
-            for record in range(batch.records)
-        ]
-        return [*stores, ir.helper("advance", batch.records)]
-
-
 def is_wide(node: Node) -> bool:
     """Whether a clock read at `node` takes all 64 bits: seconds may pass between two reads in its loop or kernel."""
-    return any(child.may_take_seconds for child in _region_of(node).children)
-
-
-def _region_of(node: Node) -> Node:
-    return next(outer for outer in node.ancestors() if outer.kind == "loop" or outer.parent is None)
+    region = next(outer for outer in node.ancestors() if outer.kind == "loop" or outer.parent is None)
+    return any(child.may_take_seconds for child in region.children)
 
 
 def _note(mark: Mark) -> ir.Stmt:

@@ -145,6 +145,17 @@ def substitute(expr: Expr, values: dict[Any, Expr]) -> Expr:
     return transform(expr, value_of, "Var", "SizeVar") if values else expr
 
 
+def without_traps(expr: Expr, nonzero: Callable[[Expr], Expr]) -> Expr:
+    """`expr`, for where the condition that guarded it may not hold: divisors go through `nonzero`."""
+
+    def guarded(part: Expr) -> Expr | None:
+        if "float" in str(part.dtype) or constant(part.b):
+            return None
+        return type(part)(part.a, nonzero(part.b))
+
+    return transform(expr, guarded, "FloorDiv", "FloorMod", "Div", "Mod")
+
+
 def cast(expr: Expr, dtype: Any) -> Expr:
     return expr if expr.dtype == dtype else expr.astype(dtype)
 
@@ -171,6 +182,7 @@ def _helper_op(name: str) -> Any:
     tvm.ir.register_op_attr(
         op, "TCallEffectKind", tirx.const(tirx.expr.CallEffectKind.Opaque.value), level=next(_levels)
     )
+    tvm.ir.register_op_attr(op, "TScriptPrinterName", op, level=next(_levels))
     return tvm.ir.Op.get(op)
 
 

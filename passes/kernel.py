@@ -6,13 +6,13 @@ from typing import Any
 from tvm import tirx
 
 from tl_trace import records
-from tl_trace.errors import MarkerError, TwinError
+from tl_trace.errors import TwinError
 from tl_trace.model import Site
-from tl_trace.passes import asides, ir, roles, sizing
+from tl_trace.passes import asides, checks, ir, roles, sizing
+from tl_trace.passes.appending import Timeline
 from tl_trace.passes.barriers import Barriers
-from tl_trace.passes.batching import Batcher, Timeline
+from tl_trace.passes.batching import Batcher
 from tl_trace.passes.build import Build
-from tl_trace.passes.placeholders import Marker
 from tl_trace.passes.placement import Placer
 from tl_trace.passes.tallying import Tallies
 from tl_trace.passes.threads import Threads
@@ -57,8 +57,7 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
     team = roles.elect(root, threads)
     placer = Placer(root, build, Barriers(root, threads, team), values)
     spots = placer.spots
-    _check_queues(spots, team)
-    _check_placed(frame.top, frame.index, source.markers[frame.index], placer.placed)
+    checks.check_queues(spots, team)
     writers = sorted(((i, thread) for i, role in enumerate(team) for thread in role.writers), key=lambda each: each[1])
     lanes = [thread for _, thread in writers]
     sites, table = _sites(spots, team)
@@ -78,7 +77,7 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
         queued=tuple(spot.index for spot in spots if spot.queued),
         dynamic_shared=dynamic_shared_bytes(frame.top),
         lines=tuple(sorted({(each.file, each.line) for each in places if each.line})),
-        lost=tuple(f"{m.name!r} ({m.file}:{m.line})" for m in markers if m.number not in placer.placed),
+        lost=checks.losses(root, markers, placer.placed, threads),
     )
     batcher: Batcher
     if build.mode == "stats":
@@ -139,29 +138,3 @@ def _sites(spots: list[Spot], team: list[roles.Role]) -> tuple[tuple[Site, ...],
                 parent = -1 if spot.parent is None else table[spot.parent.index][column]
                 sites.append(replace(spot.site, role=role.name, parent=parent))
     return tuple(sites), tuple(map(tuple, table))
-
-
-def _check_placed(top: Node, index: int, markers: list[Marker], placed: set[int]) -> None:
-    """A range may lack a place only if the compiler removed all its statements."""
-    origins = {leaf.origin for leaf in top.leaves() if leaf.origin is not None and leaf.origin.kernel == index}
-    alive = {each.marker.number for origin in origins for each in origin.ranges}
-    for marker in markers:
-        if marker.number not in placed and marker.number in alive:
-            raise marker.error(
-                f"no place was found for {marker.name!r} in the lowered kernel; move it, and report this"
-            )
-
-
-def _check_queues(spots: list[Spot], team: list[roles.Role]) -> None:
-    for spot in spots:
-        begins, ends = (
-            {r.name for r in team for m in spot.marks if m.edge == edge and r.reaches(m.node)}
-            for edge in ("begin", "end")
-        )
-        if spot.queued and begins != ends:
-            raise MarkerError(
-                spot.site.file,
-                spot.site.line,
-                f"{spot.site.name!r} begins in {', '.join(sorted(begins)) or 'no role'} but ends in "
-                f"{', '.join(sorted(ends)) or 'no role'}; put each begin and end beside statements of one role",
-            )

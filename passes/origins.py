@@ -19,6 +19,7 @@ class Range:
 
     marker: Marker
     loops: tuple["Origin", ...]  # the loops around it; it has one instance per iteration of these
+    branches: int = 0  # the ifs around it
     automatic: bool = False
     crossing: bool = False
 
@@ -63,6 +64,7 @@ class Origin:
     marker: Marker | None = None
     var: Any = None  # of a `for`
     pipelined: bool = False
+    lasting: bool = False  # a loop that runs, with a unit directly in it
     axis: str = ""  # of a block: "blockIdx.x", ...
     anchors: list[Anchor] = field(default_factory=list)
     stores: tuple[Any, ...] = ()  # the data of the buffers that it writes
@@ -135,5 +137,6 @@ class Source:
     markers: list[list[Marker]] = field(default_factory=list)  # of each kernel: those that must come out as spans
     axes: dict[Any, str] = field(default_factory=dict)  # variables that are a block or thread index
     bindings: dict[Any, ir.Expr] = field(default_factory=dict)  # values that hold wherever the variable is in scope
-    snapshots: dict[Any, ir.Expr] = field(default_factory=dict)  # bindings of memory that the kernel also writes
+    # Bindings of memory that the kernel also writes, with the loops around them.
+    snapshots: dict[Any, tuple[ir.Expr, tuple[Origin, ...]]] = field(default_factory=dict)
     overwritten: dict[int, set[Any]] = field(default_factory=dict)  # by marker: snapshots that may be out of date

@@ -36,6 +36,8 @@ def pair_up(kernel: ir.Stmt) -> dict[int, int]:
             for (a, a_blocks, _), (b, b_blocks, _) in zip(begins, ends, strict=True)
         ):
             pairs |= {end.number: begin.number for begin, end in zip(markers[::2], markers[1::2], strict=True)}
+        else:
+            _check_payloads(name, [marker for marker in markers if marker.form == "begin"])
     return pairs
 
 
@@ -53,7 +55,10 @@ def _check(name: str, uses: list[tuple[Marker, tuple[object, ...], bool]]) -> No
             raise begins[-1].error(unclosed)
         if 2 * len(begins) < len(markers):
             raise [marker for marker in markers if marker.form == "end"][-1].error(stray)
-    kinds = [None if marker.payload is None else str(marker.payload.dtype).startswith("float") for marker in begins]
-    if len(set(kinds)) > 1 and len({blocks for _, blocks, _ in uses}) > 1:
-        odd = begins[next(i for i, kind in enumerate(kinds) if kind != kinds[0])]
-        raise odd.error(f"the begins of {name!r} have different kinds of payload; give all an int, a float or none")
+
+
+def _check_payloads(name: str, begins: list[Marker]) -> None:
+    kinds = [None if marker.payload is None else marker.payload.dtype == "float32" for marker in begins]
+    for marker, kind in zip(begins, kinds, strict=True):
+        if kind != kinds[0]:
+            raise marker.error(f"the begins of {name!r} differ in their payloads; give all an int, a float or none")

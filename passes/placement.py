@@ -3,6 +3,7 @@
 wait(empty); copy {load}; ...   ->   begin(wait) wait(empty) end(wait) begin(load) copy end(load) ...
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,7 +43,7 @@ class Placer:
         self._arrives = level != "markers" and build.mode == "timeline"
         self._level, self._barriers, self._values = level, barriers, values
         self._spots: dict[tuple[Any, ...], Spot] = {}
-        self.placed: set[int] = set()  # the numbers of the markers that found a place
+        self.placed: dict[int, list[Node]] = defaultdict(list)  # by marker: where it begins
         loops = [node for node in root.walk() if node.kind == "loop" and node.origin and node.origin.kind == "loop"]
         timed = {n.origin.ranges[-1] for n in loops if n.origin and level != "markers" and phases.is_divided(n, level)}
         self._finder = Finder(lambda origin: [each for each in origin.ranges if not each.automatic or each in timed])
@@ -118,7 +119,7 @@ class Placer:
         site = replace(_marker_site(of.marker), nested=not of.crossing)
         if of.automatic:
             return replace(site, op="loop", automatic=True)
-        self.placed.add(of.marker.number)
+        self.placed[of.marker.number].append(head)
         return self._with_contents(site, leaves, head)
 
     def _phase_site(self, phase: phases.Phase, row: list[Item]) -> Site:
@@ -183,7 +184,7 @@ class Placer:
         assert node.occurrence is not None and (marker := node.occurrence.origin.marker) is not None
         if marker.form == "close":  # it only stands in an empty range
             return
-        self.placed.add(marker.number)
+        self.placed[marker.number].append(node)
         payload = None if marker.payload is None else self._values.at(node, node.occurrence, marker.payload, marker)
         site = replace(_marker_site(marker), nested=False, kind="instant" if marker.form == "instant" else "range")
         spot = self._spot(site, around, queued=marker.form != "instant")

@@ -55,6 +55,8 @@ template <typename T> __TL_FUNCTION T __tl_read(const T* data, long long index, 
   return inside && data ? data[index] : T(0);
 }
 
+template <typename T> __TL_FUNCTION T __tl_nonzero(T divisor) { return divisor ? divisor : T(1); }
+
 __TL_FUNCTION unsigned __tl_bits(float value) {
   union { float number; unsigned bits; } both = {value};
   return both.bits;
@@ -67,6 +69,10 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
   { unsigned long long __tl_x = (value); __tl_v[i] = __tl_x; __tl_v[i + 1] = __tl_x >> 32; }
 #define __tl_held(i) __tl_v[i]
 #define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
+
+// A warp is held at a block barrier only some cycles after it, and a clock read would slip through before that.
+// The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.
+#define __tl_after_barrier() __tl_warp_sync()
 
 // These enclose recording code that is more than calls of helpers.
 #define __tl_aside_begin()

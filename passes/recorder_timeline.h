@@ -43,8 +43,7 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
   __TL_ROOM;
   __tl_end_clocks(launch, on, writer.first);
   unsigned used = !on ? 0 : count < (unsigned)launch.capacity ? count : (unsigned)launch.capacity;
-#pragma unroll 4
-  for (unsigned i = 0; i < used; ++i) ((__tl_record*)__tl_address(launch, writer.first))[i] = __tl_room[start + i];
+  if (used) __tl_copy_out(__tl_address(launch, writer.first), __tl_room + start, used);
   __tl_seal(launch, on, writer.first, count);
 #else
   __tl_end_clocks(launch, on, start);

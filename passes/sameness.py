@@ -6,6 +6,7 @@ import re
 _RECORDING = re.compile(
     r"// tl_trace helpers begin.*?// tl_trace helpers end"
     r"|// tl_trace layout \w+"
+    r'|^#ifdef __cplusplus\nextern "C"\n#endif\n[^\n]*\);$'  # on the CPU, a payload may add a prototype
     r"|^( *)__tl_aside_begin\(\);.*?^\1__tl_aside_end\(\);"
     r"|^ *__tl_[^\n]*$"
     r"|^[^\n]*\btl_trace_shared\[\];$",

@@ -66,7 +66,8 @@ def most_records(
         return tirx.min(each * tirx.min(count, _PLENTY), _PLENTY)
 
     spans = {var: tvm.arith.IntervalSet(tirx.const(0, var.dtype), extent - 1) for var, extent in indices.items()}
-    return _largest([body(root, 0, role, spans) for role in roles])
+    most = _largest([body(root, 0, role, spans) for role in roles])
+    return ir.without_traps(most, lambda divisor: tirx.Select(divisor == 0, tirx.const(1, divisor.dtype), divisor))
 
 
 def _is_finite(interval: Any) -> bool:

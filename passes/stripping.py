@@ -4,6 +4,7 @@ open("load"); copy(A, As); close("load"); instant("go"); gemm(As, Bs, C)
 ->  copy(A, As) {in "load"};  gemm(As, Bs, C) {"go" comes before it}
 """
 
+import itertools
 import os
 from dataclasses import replace
 from typing import Any
@@ -111,14 +112,14 @@ class _Stripper:
         self.holds |= dict.fromkeys(self.open.values(), "statement")
         self.overwrite(stores)
         if isinstance(stmt, tirx.Bind):
-            self.source.snapshots[stmt.var] = stmt.value
+            self.source.snapshots[stmt.var] = stmt.value, origin.loops
             self.stale.add(stmt.var)
         row.append(origin)
         return self.source.tags.stamp_all(stmt, Occurrence(origin))
 
     def overwrite(self, stores: tuple[Any, ...]) -> None:
         changed = set(stores)
-        for var, value in self.source.snapshots.items():
+        for var, (value, _) in self.source.snapshots.items():
             if any(load.buffer.data in changed for load in ir.find(value, tirx.BufferLoad)):
                 self.stale.add(var)
 
@@ -128,9 +129,13 @@ class _Stripper:
             return stmt
         value = ir.substitute(stmt.value, self.source.bindings)
         changing = any(load.buffer.data in self.written for load in ir.find(value, tirx.BufferLoad))
-        (self.source.snapshots if changing else self.source.bindings)[stmt.var] = value
+        origin = self.origin("binding", stmt)
+        if changing:
+            self.source.snapshots[stmt.var] = value, origin.loops
+        else:
+            self.source.bindings[stmt.var] = value
         self.holds = dict.fromkeys(self.open.values(), "binding") | self.holds
-        return self.source.tags.stamp_all(stmt, Occurrence(self.origin("binding", stmt)))
+        return self.source.tags.stamp_all(stmt, Occurrence(origin))
 
     def control(self, stmt: ir.Stmt, row: list[Origin | Aside]) -> ir.Stmt:
         branches = ir.bodies(stmt)
@@ -146,13 +151,15 @@ class _Stripper:
             origin = self.origin("if", stmt)
         else:
             origin = self.loop(stmt)
-        outer = dict(self.open)
+        outer, first = dict(self.open), len(self.source.origins)
         if origin.kind == "loop":
             self.open[-len(self.source.origins)] = origin.ranges[-1]
         self.parents.append(origin)
         inner = [self.block(body) for body in branches]
         self.parents.pop()
         self.open = outer
+        always = any(each.kind == "unit" and each.parents[-1] is origin for each in self.source.origins[first:])
+        origin.lasting = origin.kind == "loop" and always and not (origin.var is not None and _is_empty(stmt))
         row.append(origin)
         return self.source.tags.stamp(ir.rebuilt(stmt, inner), Occurrence(origin))
 
@@ -191,7 +198,7 @@ class _Stripper:
         self.source.markers[-1].append(marker)
         if marker.form == "open" or marker.number in self.pairs.values():
             loops = tuple(parent for parent in self.parents if parent.kind == "loop" and parent.var is not None)
-            self.open[marker.number] = Range(marker, loops)
+            self.open[marker.number] = Range(marker, loops, sum(parent.kind == "if" for parent in self.parents))
             return []
         self.holds |= dict.fromkeys(self.open.values(), "statement")
         return [Aside(self.origin("marker", stmt, marker=marker))]
@@ -222,8 +229,8 @@ class _Stripper:
         for var in ir.find(expr, tirx.Var):
             if var in self.source.snapshots:
                 stale |= {var} & self.stale
-                if not has_effect(self.source.snapshots[var]):
-                    self.check_value(marker, self.source.snapshots[var], subject)
+                if not has_effect(value := self.source.snapshots[var][0]):
+                    self.check_value(marker, value, subject)
         for load in ir.find(expr, tirx.BufferLoad):
             if load.buffer.scope() not in PAYLOAD_SCOPES:
                 place = "a fragment" if "fragment" in load.buffer.scope() else "shared memory"
@@ -234,24 +241,41 @@ class _Stripper:
 
 
 def _anchor(row: list[Origin | Aside]) -> None:
-    """Gives each run of asides to a neighbour: a unit before control flow, and one that shares its ranges."""
-    start = 0
-    while start < len(row):
-        stop = start
-        while stop < len(row) and isinstance(row[stop], Aside):
-            stop += 1
-        asides = [each for each in row[start:stop] if isinstance(each, Aside)]
-        if asides:
-            sides = [(row[at], at < start) for at in (stop, start - 1) if 0 <= at < len(row)]
-            options = [(origin, after) for origin, after in sides if isinstance(origin, Origin)]
-            if not options:
-                marker = asides[0].origin.marker
-                assert marker is not None
-                raise marker.error("this kernel has no statement but markers; add the work that they should time")
-            own = set(asides[0].origin.ranges)
-            origin, after = min(options, key=lambda o: (o[0].kind != "unit", not own <= set(o[0].ranges)))
-            origin.anchors.append(Anchor(asides, origin.loops, after))
-        start = stop + 1
+    """Gives each run of asides to its neighbours, as far as the nearest unit: control flow may be compiled away."""
+    statements = [(at, each) for at, each in enumerate(row) if isinstance(each, Origin)]
+    for is_aside, run in itertools.groupby(enumerate(row), lambda each: isinstance(each[1], Aside)):
+        places = {at: each for at, each in run if isinstance(each, Aside)}
+        if not is_aside:
+            continue
+        asides = list(places.values())
+        later = _up_to_a_unit([each for at, each in statements if at > max(places)])
+        earlier = _up_to_a_unit([each for at, each in reversed(statements) if at < min(places)])
+        sides = [(side, after) for side, after in ((later, False), (earlier, True)) if side]
+        if not sides:
+            assert asides[0].origin.marker is not None
+            raise asides[0].origin.marker.error("this kernel has nothing but markers; add the work to be timed")
+        own = set(asides[0].origin.ranges)
+        side, after = min(
+            sides,
+            key=lambda s: (
+                s[0][-1].kind != "unit" and not s[0][-1].lasting,
+                len(s[0]),
+                s[0][0].kind != "unit",
+                not own <= set(s[0][0].ranges),
+            ),
+        )
+        anchor = Anchor(asides, side[0].loops, after)
+        # Under a pipeline they may part ways, so the unit alone decides.
+        for origin in side[-1:] if any(loop.pipelined for loop in anchor.loops) else side:
+            origin.anchors.append(anchor)
+
+
+def _up_to_a_unit(statements: list[Origin]) -> list[Origin]:
+    """A loop that is sure to stay counts as one."""
+    for at, origin in enumerate(statements):
+        if origin.kind == "unit" or origin.lasting:
+            return statements[: at + 1]
+    return statements
 
 
 def _refuse_markers_within(stmt: ir.Stmt) -> None:
@@ -272,6 +296,10 @@ def _axis_of(stmt: ir.Stmt) -> str:
 
 def _is_thread_index(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, tirx.Bind) and ir.op_of(stmt.value) == "launch_thread_idx"
+
+
+def _is_empty(loop: ir.Stmt) -> bool:
+    return (extent := ir.constant(loop.extent)) is not None and extent <= 0
 
 
 def _is_idle(stmt: ir.Stmt) -> bool:

@@ -37,3 +37,16 @@ __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long
 }
 
 __TL_FUNCTION void __tl_warp_sync() { __syncwarp(); }
+
+// Copies records from shared memory, by one thread and with no barrier.
+__TL_FUNCTION void __tl_copy_out(long long to, const void* from, unsigned records) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta; cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(to),
+               "r"((unsigned)__cvta_generic_to_shared(from)), "r"(records * __TL_RECORD_BYTES)
+               : "memory");
+#else
+#pragma unroll 2
+  for (unsigned i = 0; i < records; ++i) ((uint4*)to)[i] = ((const uint4*)from)[i];
+#endif
+}

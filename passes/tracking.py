@@ -9,6 +9,7 @@ After every pass, a statement that lost its tag gets that of the statement whose
 
 import difflib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import tvm
@@ -22,6 +23,7 @@ from tl_trace.passes.origins import Occurrence, Origin, Source
 _CARRIER = "tl_trace.carrier"
 _SPECIALISING = ("AutoWarpSpecialization", "MaterializeWSSchedule", "ProducerConsumerWarpSpecialized")
 _PIPELINING = "InjectSoftwarePipeline"
+_GUARDING = (_PIPELINING, "LowerOpaqueBlock")  # the second makes ifs of the predicates that the first gives blocks
 _COPYING = (_PIPELINING, "UnrollLoop")
 _REBUILDING_CALLS = (*_SPECIALISING, *_COPYING, "LegalizeNegativeIndex", "LowerBlackwell2SM")
 # From the first of these to the last, each unit is wrapped whole.
@@ -43,12 +45,17 @@ class Tracker:
     def __init__(self, source: Source) -> None:
         self.source, self.tags = source, source.tags
         self.pinned: dict[tuple[Occurrence, Origin], ir.Expr] = {}  # the one iteration of a loop that may be dissolved
+        self.bindings: dict[Any, ir.Expr] = {}  # all that were seen before lowering, the compiler's too
         self.lowered = False
         self._wrapped = False
         self._inner = Occurrence(Origin("inner"))
         self._leaves: dict[str, list[_Seen]] = {}
         self._bodies: dict[str, ir.Stmt] = {}
         self._fresh: set[Occurrence] = set()  # their iterations are still in the pass's own variables
+
+    @cached_property
+    def _marked_loops(self) -> set[Origin]:
+        return {loop for origin in self.source.origins if origin.marked for loop in origin.loops}
 
     def before(self, name: str, body: ir.Stmt) -> ir.Stmt:
         """A function's body, made ready for the pass `name`."""
@@ -99,7 +106,9 @@ class Tracker:
             if not isinstance(stmt, tirx.Evaluate | tirx.BufferStore) or not (unit := self._unit(stmt)):
                 return None
             op, origin = ir.call_of(stmt), unit.origin
-            if not op.startswith("tileop.") and not (copying and origin.loops and origin.marked):
+            if not op.startswith("tileop.") and not (
+                copying and any(loop in self._marked_loops for loop in origin.loops)
+            ):
                 return None
             values = [self.iteration(unit, loop, current) for loop in origin.loops] if copying else []
             cargo = tirx.Call("int32", "tirx.tvm_tuple", [self.tags.number(unit), *values])
@@ -162,9 +171,10 @@ class Tracker:
             if isinstance(stmt, (tirx.IfThenElse, *ir.LOOPS)):
                 key = "if" if isinstance(stmt, tirx.IfThenElse) else "loop"
                 tag = self.tags.read(stmt)
-                if tag is not None and tag.origin.kind in ("unit", "binding") or ir.is_elementwise(stmt):
+                borrowed = tag is not None and tag.origin.kind in ("unit", "binding")  # a span from its body
+                if any(map(ir.is_elementwise, (stmt, *(each.stmt for each in around)))) or (borrowed and self.lowered):
                     tag = self._inner
-                elif tag is not None and tag is not self._inner and _key_of(tag.origin) != key:
+                elif borrowed or (tag is not None and tag is not self._inner and _key_of(tag.origin) != key):
                     tag = None
                 controls.append(seen := _Seen(stmt, key, tag, around))
             elif isinstance(stmt, tirx.Evaluate | tirx.BufferStore):
@@ -173,8 +183,8 @@ class Tracker:
             elif isinstance(stmt, tirx.Bind):
                 if unit := self._unit(stmt):
                     leaves.append(seen := _Seen(stmt, "bind", unit, around))
-                if not self.lowered and stmt.var not in self.source.snapshots:
-                    self.source.bindings.setdefault(stmt.var, stmt.value)
+                if not self.lowered:
+                    self.bindings.setdefault(stmt.var, stmt.value)
             for outer in around if seen is not None else ():
                 outer.within.append(seen)  # type: ignore[arg-type]
             for part in inner:
@@ -227,7 +237,7 @@ class Tracker:
         if free:
             return free[0]
         shared = [loop for loop in origins[0].loops if loop.pipelined and all(loop in o.loops for o in origins)]
-        if name == _PIPELINING and control.key == "if" and shared:
+        if name in _GUARDING and control.key == "if" and shared:
             loop = shared[-1]
             return Occurrence(
                 Origin("guard", loop.kernel, loop.file, loop.line, loop.ranges, loop.parents, anchors=loop.anchors)

@@ -37,23 +37,37 @@ class Values:
         loops = {loop.var: loop for loop in occurrence.origin.loops}
 
         def variable(var: Any) -> ir.Expr:
+            """A variable of the lowered kernel, or of the source where the compiler has dropped it."""
             if any(map(var.same_as, scope)):
                 return var
             if var in self._source.axes:
                 return ir.cast(self._index(self._source.axes[var], visible), var.dtype)
             if var in self._source.bindings:
                 return lowered(self._source.bindings[var])
-            if var in self._source.snapshots:
-                value = self._source.snapshots[var]
-                if var not in self._source.overwritten.get(marker.number, ()) and not has_effect(value):
-                    return lowered(value)
-                if alike := [other for other in scope if (other.name, other.dtype) == (var.name, var.dtype)]:
-                    return alike[0]
-            elif var in self.parameters or var in self._host_scope:
+            if var in self.parameters or var in self._host_scope:
                 return ir.cast(self._parameter(var), var.dtype)
-            elif alike := [other for other in scope if other.name == var.name and var not in loops]:
-                return ir.cast(alike[0], var.dtype)
-            raise marker.error(f"{var.name} is not kept by the compiler where this marker runs{_ADVICE}")
+            if var in self._tracker.bindings and var not in self._source.snapshots:
+                return ir.transform(self._tracker.bindings[var], resolved, "Var", "SizeVar", "BufferLoad")
+            return named_like(var)
+
+        def named_like(var: Any) -> ir.Expr:
+            alike = [other for other in scope if other.name == var.name and var not in loops]
+            if not alike:
+                raise marker.error(f"{var.name} is not kept by the compiler where this marker runs{_ADVICE}")
+            return ir.cast(alike[0], var.dtype)
+
+        def written(var: Any) -> ir.Expr:
+            """A variable as the user wrote it. A copied loop body has one of each binding for every copy."""
+            if var in self._source.bindings:
+                return lowered(self._source.bindings[var])
+            if var not in self._source.snapshots:
+                return variable(var)
+            value, made_in = self._source.snapshots[var]
+            if var not in self._source.overwritten.get(marker.number, ()) and not has_effect(value):
+                return lowered(value)
+            if any(loop.pipelined and loop in occurrence.iterations for loop in made_in):
+                raise marker.error(f"{var.name} is bound in a pipelined loop, from memory that changes{_ADVICE}")
+            return named_like(var)
 
         def load(read: Any) -> ir.Expr:
             buffer, indices = read.buffer, [ir.cast(index, "int64") for index in read.indices]
@@ -82,7 +96,7 @@ class Values:
             if each in loops:
                 iteration = self._tracker.iteration(occurrence, loops[each], current)
                 return ir.cast(ir.transform(iteration, resolved, "Var", "SizeVar", "BufferLoad"), each.dtype)
-            return variable(each)
+            return written(each)
 
         def resolved(each: ir.Expr) -> ir.Expr:
             return load(each) if isinstance(each, tirx.BufferLoad) else variable(each)
@@ -90,7 +104,8 @@ class Values:
         def lowered(each: ir.Expr) -> ir.Expr:
             return ir.transform(each, part, "Var", "SizeVar", "BufferLoad", "Call")
 
-        return tvm.arith.Analyzer().simplify(lowered(expr))
+        simple = tvm.arith.Analyzer().simplify(lowered(expr))
+        return ir.without_traps(simple, lambda divisor: ir.helper_value(divisor.dtype, "nonzero", divisor))
 
     def _index(self, axis: str, visible: list[Node]) -> ir.Expr:
         for outer in visible:

@@ -105,11 +105,11 @@ class Layout:
     launch_shared: int = 0  # ... and with a shared buffer
     shared_capacity: int = 0  # with a shared buffer, the most records that a writer can keep
     lines: tuple[tuple[str, int], ...] = ()  # of the kernel's statements
-    lost: tuple[str, ...] = ()  # markers whose statements the compiler removed
+    lost: tuple[str, ...] = ()  # a sentence for each range that the compiler has removed, in whole or in part
 
     @property
     def slack(self) -> int:
-        return max((batch.records for batch in self.batches), default=1) - 1
+        return max([1, *(batch.records for batch in self.batches)]) - 1
 
     def to_comment(self) -> str:
         packed = base64.b16encode(zlib.compress(json.dumps(asdict(self)).encode()))

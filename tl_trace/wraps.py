@@ -24,7 +24,7 @@ def unwrap(words: Array, own: Batches, layout: Layout, start: int, end: int, who
             for at in ats
         ],
         np.int64,
-    )
+    ).reshape(-1, 3)
     sizes = np.array([len(ats) for ats in clocks])
     counts = sizes[own.number]
     batch = np.repeat(np.arange(len(counts)), counts)

@@ -74,6 +74,15 @@ def atomic_payload(A):
 
 
 @T.macro
+def mixed_payloads(A):
+    T.trace.begin("a", payload=1)
+    T.trace.begin("a", payload=2.5)  # here
+    A[0] = 1
+    T.trace.end("a")
+    T.trace.end("a")
+
+
+@T.macro
 def numeric_name(A):
     T.trace(3)  # here
 
@@ -91,6 +100,7 @@ def numeric_name(A):
         (shared_payload, "in shared memory"),
         (fragment_payload, "in a fragment"),
         (atomic_payload, "side effect"),
+        (mixed_payloads, "differ in their payloads"),
         (numeric_name, "must be a Python string"),
     ],
     ids=lambda value: getattr(value, "name", ""),

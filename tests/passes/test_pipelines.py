@@ -168,3 +168,36 @@ def test_hand_written_roles():
 )
 def test_twins_compile_without_spills(make, arch, build, tmp_path):
     assert spills(twin(make(), arch, **build)[0], arch, tmp_path) == 0
+
+
+def test_a_loop_stores_only_while_it_waits_for_its_mma():
+    landmarks = {"for": r"for \(int k_1", "put": "__tl_store", "idle": "warpgroup_wait", "arrive": r"\.arrive\(\)"}
+    assert story(*twin(gemm()), landmarks).endswith("for mma[k]< put idle >mma arrive put store< >store put")
+
+
+def test_an_epilogue_records_no_iteration_that_did_not_run():
+    source, layout = twin(scheduled(T.dynamic("steps"), num_stages=3), "sm_80")
+    assert "if mma[steps-2]< gemm >mma wait if mma[steps-1]<" in story(
+        source, layout, LANDMARKS | {"if": r"^if \(.*steps"}
+    )
+
+
+def test_a_bound_payload_is_that_of_each_copy():
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), Pages: T.Tensor((8,), "int32"), C: T.Tensor((64, 32), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 32), "float16")
+            for k in T.Pipelined(8, num_stages=2):
+                page = Pages[k]
+                with T.trace("load", payload=page):
+                    T.copy(A[0, page * 32], tile)
+                for i, j in T.Parallel(64, 32):
+                    C[i, j] += tile[i, j]
+
+    first, later = iterations(story(*twin(main, "sm_80"), {}), "load")
+    assert "Pages,int64_t0," in first and "Pages,int64_tk+int64_t1," in later
+
+
+def test_a_block_barrier_has_taken_hold_before_the_clock_is_read():
+    told = story(*twin(small(3, 8), "sm_80", "auto"), {"bar": "__syncthreads", "hold": "__tl_after_barrier"})
+    assert told.count("bar hold >block barrier") == told.count(" bar ") > 0

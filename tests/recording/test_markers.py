@@ -312,3 +312,50 @@ def test_several_kernels_and_a_symbolic_grid(device):
     assert payloads(trace, "first") == [3] * 3 + [500] * 500
     assert payloads(trace, "second", launch=1)[::3] == [0, 10, 1, 11, 2, 12]
     assert len(rows(trace, "second", launch=3)) == 3000
+
+
+def test_a_guarded_division_stays_guarded(device):
+    @T.prim_func
+    def main(Out: T.Tensor((8,), "int32"), m: T.int32, n: T.int32):
+        with T.Kernel(1, threads=1):
+            T.trace("share", payload=T.if_then_else(n != 0, m // n, -5))
+            Out[0] = 1
+            if n > 0:
+                for i in T.serial(m // n):
+                    with T.trace("step"):
+                        Out[i] = i
+
+    assert [payloads(traced(main, ints([0] * 8, device), 8, n), "share") for n in (0, 2)] == [[-5], [4]]
+
+
+def test_instants_beside_code_that_is_folded_away(device):
+    @T.prim_func
+    def main(Out: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=1):
+            for i in T.unroll(3, explicit=True):
+                old = Out[i + 4]
+                T.trace("turn", payload=old)
+                if i > 0:
+                    Out[i] += Out[i - 1]
+                Out[i + 4] = old + 1
+            for i in T.serial(64 % 8):
+                Out[i] = 2
+            T.trace("done")
+
+    trace = traced(main, ints([0, 0, 0, 0, 7, 8, 9, 0], device))
+    assert payloads(trace, "turn") == [7, 8, 9] and len(rows(trace, "done")) == 1
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_an_instant_beside_nothing_but_a_movable_branch_is_refused(unrolled):
+    @T.prim_func
+    def main(Out: T.Tensor((4,), "int32"), flag: T.int32):
+        with T.Kernel(1, threads=1):
+            for i in T.unroll(4, explicit=True) if unrolled else T.serial(4):
+                T.trace("turn", payload=i)
+                if (i if unrolled else flag) > 0:
+                    Out[i] += 1
+
+    with tl_trace.capture() as trace:
+        build(main, "cpu")(ints([0] * 4, "cpu"), 0)
+    assert "move it into the `if`" in trace.data.kernels[0].untraced_reason

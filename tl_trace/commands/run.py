@@ -109,9 +109,9 @@ def _finish(trace: Trace, output: Path) -> None:
     try:
         trace.save(output)
     finally:
-        if not trace.data.run.rank or trace.data.run.stopped:
+        if (not trace.data.run.rank or trace.data.run.stopped) and not sys.stdout.closed:
             trace.report()
-        sys.stdout.flush()
+            sys.stdout.flush()
     _say(f"saved {output}")
 
 

@@ -119,8 +119,7 @@ def _described(function: Function, index: int, kernel: Kernel) -> Kernel:
     if twin is None or index not in twin.layouts:
         return kernel
     layout = twin.layouts[index]
-    notes = [*twin.notes, *function.notes]
-    notes += [f"The compiler removed the statements of {lost}, so it has no spans." for lost in layout.lost]
+    notes = [*twin.notes, *function.notes, *layout.lost]
     if function.sample.thinned:
         notes.append("Its traced launches are an even sample, to stay within `memory` and 1,024 launches a kernel.")
     if replays:
