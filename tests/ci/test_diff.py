@@ -1,5 +1,6 @@
 """What changed, and where."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -111,7 +112,13 @@ def test_another_tiling_compares_parts_of_the_kernels_time():
 def test_no_range_is_blamed_for_time_outside_the_blocks():
     changes = compare(run(1), run(2, untraced_factor=1.1))
     assert (changes.verdict, changes.kernels[0].cause) == ("regression", None)
-    assert "no range accounts for the change" in said(changes)
+    assert "no range clearly accounts for the change" in said(changes)
+
+
+def test_single_launches_show_their_changes_but_no_interval():
+    changes = compare(run(1, launches=1, noise=0), run(2, launches=1, noise=0, mma=11000))
+    assert "consumer / mma 80.0 µs 88.0 µs +8.00 µs +9.6% unsure" in said(changes) and "±" not in said(changes)
+    assert json.loads(changes.render("json"))["kernels"][0]["change_ns"] == {"value": 8000, "margin": None}
 
 
 def test_dropped_records_skew_no_range_and_are_stated():

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from tl_trace.analysis.estimates import MIN_LAUNCHES, Interval, Measure, difference
+from tl_trace.analysis.estimates import Interval, Measure, difference
 from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 
 # Between processes a range varies more than its kernel: by this many noise floors of its own time, and this
@@ -17,7 +17,7 @@ class RangeChange:
     """A range's part of its kernel's time on both sides, less the ranges inside it.
 
     `status`: "slower" or "faster" for work; "waits longer" or "waits less" for a wait; "added" or "removed";
-    "same" where the interval holds zero.
+    "same" where the interval holds zero; "unsure" where there are too few launches for an interval.
     """
 
     role: str
@@ -86,8 +86,8 @@ def range_changes(base: KernelMeasures, new: KernelMeasures, noise_floor: float,
             status = "added"
         elif key not in after.ranges and not new.omitted_below:
             status = "removed"
-        elif abs(change.value) <= change.margin or min(was.launches, now.launches) < MIN_LAUNCHES:
-            status = "same"
+        elif abs(change.value) <= change.margin:
+            status = "same" if change.bounded else "unsure"
         else:
             status = (("faster", "slower"), ("waits less", "waits longer"))[range_.kind == "wait"][change.value > 0]
         source = range_.source or before.ranges.get(key, range_).source
@@ -119,14 +119,14 @@ def _net(change: RangeChange, changes: list[RangeChange]) -> float:
 
 
 def _moved(change: RangeChange, direction: float) -> bool:
-    return change.status != "same" and change.change_ns.value * direction > 0
+    return change.status not in ("same", "unsure") and change.change_ns.value * direction > 0
 
 
 def _explain(range_: RangeMeasures, changes: dict[RangeMeasures, RangeChange]) -> RangeChange:
     """A range follows when ranges that can hold it up, all in one role, moved the same way by half as much or more."""
     change = changes[range_]
     direction = change.change_ns.value
-    if change.status == "same" or not (range_.kind == "wait" or _hides_waits(range_)):
+    if not _moved(change, direction) or not (range_.kind == "wait" or _hides_waits(range_)):
         return change
     by_role: dict[str, list[RangeChange]] = {}
     for other, its in changes.items():

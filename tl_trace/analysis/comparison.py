@@ -18,7 +18,7 @@ EXIT_CODES = {"error": 2, "regression": 1, "inconclusive": 3, "pass": 0}  # the 
 
 @dataclass(frozen=True)
 class KernelChange:
-    """`status`: "slower", "faster", "same" (the interval holds zero), "added", "removed" or "not comparable"."""
+    """`status`: as that of a range of work, or "not comparable"."""
 
     title: str
     name: str
@@ -140,13 +140,13 @@ def _kernel_change(
     if not (base and new and isinstance(asked[0], Gate)):
         return change
     interval, (basis, was, now) = asked[0].interval(alpha), gates.times(base, new)
-    moved = abs(interval.value) > interval.margin and asked[0].enough_launches
+    moved = abs(interval.value) > interval.margin
     comparable = base.ranges and new.ranges and base.detail == new.detail
     ranges = range_changes(base, new, settings.noise_floor, 1 - settings.confidence) if comparable else []
     first = cause(ranges, interval.value) if moved else None
     return replace(
         change,
-        status=("slower" if interval.value > 0 else "faster") if moved else "same",
+        status=("slower" if interval.value > 0 else "faster") if moved else "same" if interval.bounded else "unsure",
         basis=basis,
         base_ns=was,
         new_ns=now,

@@ -44,10 +44,14 @@ def pooled(parts: Sequence[Measure]) -> Measure:
 
 @dataclass(frozen=True)
 class Interval:
-    """An estimate, and how far it may be off either way."""
+    """An estimate, and how far it may be off either way. Too few launches put no bound on that."""
 
     value: float
     margin: float
+
+    @property
+    def bounded(self) -> bool:
+        return math.isfinite(self.margin)
 
     @property
     def low(self) -> float:
@@ -76,6 +80,8 @@ def _margin(sides: list[Measure], floor: float, alpha: float) -> float:
 
     A side with one run has no spread of its own, and is taken to have the other side's.
     """
+    if any(side.launches < MIN_LAUNCHES for side in sides):
+        return math.inf
     weight = sum(1 / side.runs for side in sides)
     terms = [(side.error**2 / side.runs, max(1.0, (1 - 2 * TRIM) * side.launches - side.runs)) for side in sides]
     terms.append((floor**2 * weight, math.inf))

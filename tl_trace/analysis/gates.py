@@ -36,17 +36,13 @@ class Gate:
     clock: float = 1.0  # the new side's clock rate over the base's
     unit: str = "ns"  # "cycles" for times at the base's clock rate; "share"
 
-    @property
-    def enough_launches(self) -> bool:
-        return all(side.launches >= MIN_LAUNCHES for side in (self.base, self.new) if side)
-
     def interval(self, alpha: float) -> Interval:
         if self.base:
             return difference(self.base, self.new, self.floor, alpha)
         return excess(self.new, self.limit, self.floor, alpha)
 
     def decide(self, alpha: float) -> Outcome:
-        if not self.enough_launches:
+        if not self.interval(alpha).bounded:
             counts = " against ".join(counted(side.launches, "launch") for side in (self.base, self.new) if side)
             advice = f"measure at least {MIN_LAUNCHES} a side, with tl_trace.profile or in a loop"
             return Outcome(self.subject, "inconclusive", f"too few launches ({counts}); {advice}")

@@ -2,9 +2,11 @@
 
 import io
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 from rich.console import Console
 
@@ -28,13 +30,17 @@ def to_string(comparison: Comparison, format: str, verdicts: bool, all_ranges: b
     if format not in FORMATS:
         raise OptionError(f"format is {format!r}; use one of {', '.join(FORMATS)}")
     if format == "json":
-        return json.dumps({"format": JSON_FORMAT, **asdict(comparison)}, indent=2) + "\n"
+        return json.dumps({"format": JSON_FORMAT, **asdict(comparison, dict_factory=_finite)}, indent=2) + "\n"
     if format == "markdown":
         return markdown(outline(comparison, verdicts, all_ranges))
     text = io.StringIO()
     console = Console(file=text, width=120, color_system=None, force_jupyter=False)
     show(outline(comparison, verdicts, all_ranges), console)
     return text.getvalue()
+
+
+def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: None if value == math.inf else value for name, value in fields}
 
 
 def outline(comparison: Comparison, verdicts: bool, all_ranges: bool) -> Iterator[Part]:
@@ -62,7 +68,7 @@ def headline(kernel: KernelChange) -> str:
     if not (kernel.base_ns and kernel.new_ns and kernel.change_ns):
         return f"{title}: {kernel.status}" + (f", {duration(kernel.new_ns.mean)}" if kernel.new_ns else "")
     times = f"{duration(kernel.base_ns.mean)} → {duration(kernel.new_ns.mean)} {kernel.basis}"
-    status = "no clear change" if kernel.status == "same" else kernel.status
+    status = {"same": "no clear change", "unsure": "too few launches to tell"}.get(kernel.status, kernel.status)
     return f"{title}: {times}, {_share(kernel.change_ns, kernel.base_ns)}, {status}"
 
 
@@ -71,8 +77,8 @@ def _sentences(kernel: KernelChange, verdicts: bool) -> Iterator[tuple[str, str]
         where = f" ({kernel.cause.source})" if kernel.cause.source else ""
         change = _signed(kernel.cause.change_ns.value)
         yield f"Where: {kernel.cause.title}{where}, {kernel.cause.status}, {change}.", ""
-    elif kernel.ranges and kernel.status != "same":
-        yield "Where: no range accounts for the change.", ""
+    elif kernel.ranges and kernel.status in ("slower", "faster"):
+        yield "Where: no range clearly accounts for the change.", ""
     for outcome in kernel.outcomes:
         if verdicts:
             yield f"{outcome.verdict.upper()} {outcome.subject}: {outcome.message}", outcome.verdict
@@ -113,7 +119,7 @@ def _signed(ns: float) -> str:
 
 
 def _share(change: Interval, time: Measure) -> str:
-    return f"{change.value / time.mean:+z.1%} ± {change.margin / time.mean:.1%}"
+    return f"{change.value / time.mean:+z.1%}" + (f" ± {change.margin / time.mean:.1%}" if change.bounded else "")
 
 
 def _verdict(comparison: Comparison) -> str:
