@@ -81,6 +81,11 @@ def test_a_stall_that_other_blocks_on_the_sm_fill_is_not_called_the_limit():
     assert limit == "undecided" and "same SM" in words
 
 
+def test_blocks_that_overlap_within_the_clocks_uncertainty_do_not_share_an_sm():
+    writers = [Writer(0, block, "main", 2000, [(0, 0, 2000)], start_ns=980 * block) for block in range(3)]
+    assert analysis(build([DATA], writers, run=card(1)))["gpu"]["most_on_one_sm"] == 1
+
+
 def test_a_straggler_is_named_with_its_range():
     data = phases([(SOFTMAX, 100), (MMA, 400)], slow={5: 11})
     assert verdict(data)[0] == "straggler"

@@ -110,12 +110,14 @@ def _limit_at(time: RoleTime, site: int) -> str:
 
 
 def _top_range(time: RoleTime, limit: str | None = None) -> tuple[str | None, float]:
-    """The range with most self time behind a limit. A wait for an MMA goes by the name of the range around it."""
-    sites, cycles = time.data.sites, dict[str, int]()
+    """The range with most self time behind a limit. A wait for an MMA goes by the name of the MMA."""
+    sites, cycles, issued = time.data.sites, dict[str, int](), dict[int, str]()
     for index in time.sites:
         site = sites[index]
+        if site.nested and (site.kind, site.op) == ("range", "mma"):
+            issued[site.parent] = issued[index] = site.name  # for the waits after it, and those inside it
         if site.nested and site.op != "loop" and limit in (None, _limit_at(time, index)):
-            name = sites[site.parent].name if site.parent >= 0 and sites[site.parent].op == site.op else site.name
+            name = issued.get(site.parent, site.name) if (site.kind, site.op) == ("wait", "mma") else site.name
             cycles[name] = cycles.get(name, 0) + time.self_cycles(index)
     if not any(cycles.values()):
         return None, 0.0
@@ -145,16 +147,17 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) and ranked[0] != OPEN else []
     unclear = unknown + shares.get("mixed", 0) + shares.get(OPEN, 0)
     if not found and (unclear > UNEXPLAINED or not ranked):
-        causes = {
-            "in no range of one kind of work": unclear - shares.get(OPEN, 0),
-            _WORDS[OPEN][1]: shares.get(OPEN, 0),
-        }
-        where = " or ".join(words for words, share in causes.items() if share >= unclear / 4)
+        sites = time.data.sites
+        waiting = sum(time.self_cycles(s) for s in time.sites if sites[s].nested and sites[s].includes_waits)
+        causes = {"in ranges that include waits": time.share(waiting) or 0}
+        causes["in no range of its own"] = unknown - sum(causes.values())
+        causes |= {_WORDS[limit][1]: shares.get(limit, 0) for limit in ("mixed", OPEN)}
+        where = " or ".join(words for words, share in causes.items() if share >= unclear / 8)
         return _largest(time, "undecided", f"Undecided: {percent(unclear)} of {who}'s time is {where}")
     order = [*found[:1], *(limit for limit in ranked if limit not in found[:1])]
-    parts = [
-        f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in order if shares[limit] >= MINOR and limit != OPEN
-    ]
+    worded = [limit for limit in order if shares[limit] >= MINOR and limit != OPEN]
+    # With much of the time unexplained, the other shares are only lower bounds.
+    parts = [f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in worded[: 1 if unknown > UNEXPLAINED else None]]
     if not found:
         return _Finding("balanced", f"No single limit: {who} spends {listed(parts).replace('%', '% of its time', 1)}.")
     limit = found[0]

@@ -59,13 +59,15 @@ def gpu_of(blocks: Blocks, role: str) -> Gpu:
     count, traced = int(data.launches["blocks"][blocks.launch]), data.kernels[blocks.kernel].traced
     begin, end, usual = float(blocks.start.min()), float(blocks.end.max()), median(blocks.duration)
     length = max(end - begin, 1e-9)
-    times, resident, change = _residency(blocks)
-    most = max(1, int(resident.max()))
+    # The clocks' uncertainty can make a block seem to start just before the one that it replaces ends.
+    slack = np.minimum(data.launches["uncertainty_ns"][blocks.launch], blocks.duration / 4)
+    most = max(1, int(_residency(blocks, blocks.end - slack)[1].max()))
     # Without the driver's figure, a full SM is only seen in a launch that had to queue blocks.
     fits = traced.blocks_per_sm if traced else most if blocks.all_traced and count > most * sms else None
     slots = sms * fits if fits else 0
     use = tail = idle = None
     if blocks.all_traced and sms:
+        times, resident, change = _residency(blocks, blocks.end)
         use = _use(times - begin, change, resident, length) / sms
         last = np.full(int(blocks.sm.max()) + 1, -np.inf)
         np.maximum.at(last, blocks.sm, blocks.end)
@@ -99,9 +101,9 @@ def gpu_of(blocks: Blocks, role: str) -> Gpu:
     )
 
 
-def _residency(blocks: Blocks) -> tuple[Array, Array, Array]:
+def _residency(blocks: Blocks, ends: Array) -> tuple[Array, Array, Array]:
     """Each start and end of a block, by SM and time: when, how many blocks that SM then holds, and +1 or -1."""
-    times, sm = np.concatenate([blocks.end, blocks.start]), np.tile(blocks.sm, 2)
+    times, sm = np.concatenate([ends, blocks.start]), np.tile(blocks.sm, 2)
     order = np.lexsort((times, sm))  # stable, so an end comes before a start at the same moment
     change = np.repeat([-1, 1], len(blocks))[order]
     return times[order], np.cumsum(change), change
