@@ -86,7 +86,11 @@ class Timeline(Batcher):
         self.stored[node, 0] += self.batches[first].records
         self.stored[around] += nothing.records
         kind = ir.helper_value("int32", "held", number)
-        stores = ir.sequence([*_stores(kind, tail, head), ir.helper("hold", number, first + 1)])
+        # The assembler moves stores past MMAs and their waits, but not past a clock read.
+        fence = [ir.helper("pin", number)] * (head.fresh is None)
+        stores = ir.sequence(
+            [*fence, *_stores(kind, tail, head), ir.helper("hold", number, first + 1), ir.helper("pin", number)]
+        )
         body = ir.rewrite(body, lambda stmt: stores if stmt.same_as(rotation.placeholder) else None)
         opening = [ir.helper("hold", number, first), *(ir.helper("hold", base + at, 0) for at in range(carried))]
         return [*opening, ir.rebuilt(node.stmt, [body]), *_stores(kind + 2, tail)]

@@ -48,6 +48,8 @@ class Batcher:
     def __init__(self, root: Node, watch: bool) -> None:
         self.root, self._watch = root, watch
         self.most_values = 1
+        self.claim = ir.helper("placeholder")  # stands where the writer must find its slot
+        self._claimed = False
         self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
         # Statements whose bodies get recording code.
         self.opened = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
@@ -85,6 +87,10 @@ class Batcher:
         out: list[ir.Stmt] = []
         for node in owner.bodies[side]:
             begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
+            if node.kind != "scope" and (
+                self._is_opened(node) or self._needs_empty_hands(node) or node.may_take_seconds
+            ):
+                self._claim_slot(out)
             if len(held.values) >= self._most_held(node) and (begins_work or node.kind == "marker"):
                 self._flush(held, (owner, side), out)
             self._marks(node.before, held, out)
@@ -97,16 +103,14 @@ class Batcher:
             if instructions.WAITS.get(node.op) == "block":
                 out.append(ir.helper("after_barrier"))
             self._marks(node.after, held, out)
+            if any(mark.spot.site.op == "load" for mark in node.after):
+                self._claim_slot(out)
         return out
 
     def _statement(self, node: Node, held: Held, around: tuple[Node, int]) -> list[ir.Stmt]:
         if node.kind == "marker":
             return []
-        if not (
-            node in self.opened
-            or node.aside
-            or any(leaf.op == "thread_return" for leaf in node.children for leaf in leaf.walk())
-        ):
+        if not self._is_opened(node):
             timed = [leaf for leaf in node.leaves() if not leaf.is_free]
             if timed or node.kind == "loop":
                 brief = node.kind != "loop" and all(leaf.op in instructions.BRIEF for leaf in timed)
@@ -163,9 +167,24 @@ class Batcher:
         return place
 
     def _flush(self, held: Held, body: tuple[Node, int], out: list[ir.Stmt]) -> None:
+        self._claim_slot(out)
         if held.values:
             self.stored[body] += -(-len(held.values) // records.VALUES_PER_RECORD)
             out += self.store(held.start_anew(held.base))
+
+    def _claim_slot(self, out: list[ir.Stmt]) -> None:
+        """Finding its slot takes a writer some 200 cycles, so it waits until a load is under way, if it can."""
+        if not self._claimed:
+            self._claimed = True
+            out.append(self.claim)
+
+    def _is_opened(self, node: Node) -> bool:
+        inside = (leaf for child in node.children for leaf in child.walk())
+        return (
+            node in self.opened
+            or (node.aside and node.kind != "marker")
+            or any(leaf.op == "thread_return" for leaf in inside)
+        )
 
     def _finish(self) -> list[ir.Stmt]:
         return [ir.helper("finish"), *[ir.helper("note", records.FINISHED, 0)] * self._watch]

@@ -20,6 +20,7 @@ class Build:
     level: str = "auto"  # one of `placement.LEVELS`
     mode: str = "timeline"
     shared_room: tuple[int, ...] = ()  # for a shared buffer: the dynamic shared memory that each kernel may take
+    blocks_per_sm: tuple[int, ...] = ()  # an occupancy that each kernel is to be held to; 0 for none
     watch: bool = False  # keep positions for finding hangs
     fingerprint: str = ""
 
@@ -36,7 +37,7 @@ def build_of(func: Any) -> Build | None:
     if func.attrs is None or _ATTRIBUTE not in func.attrs:
         return None
     fields = json.loads(str(func.attrs[_ATTRIBUTE]))
-    return Build(**fields | {"shared_room": tuple(fields["shared_room"])})
+    return Build(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
 
 
 def untraced(func: Any) -> Any:

@@ -18,7 +18,7 @@ from tl_trace.passes.tree import Node, grow
 from tl_trace.passes.values import Values
 
 _TARGETS = {"cuda": ("cuda", 32), "hip": ("hip", 64), "c": ("cpu", 1)}
-_CONSTANTS = ("RECORD_BYTES", "HEADER_RECORDS", "TALLY_RECORDS", "MOST_RECORDS", "GRAPH_OFF")
+_CONSTANTS = ("RECORD_BYTES", "HEADER_RECORDS", "TALLY_RECORDS", "MOST_RECORDS", "GRAPH_OFF", "NUMBER_MASK")
 
 
 def insert(mod: Any, build: Build, tracker: Tracker) -> None:
@@ -73,6 +73,8 @@ class _Launches:
         recorded = kernel.record(frame, self._build, self._tracker, values)
         fields = [tirx.Var(f"tl_trace_{field}", "int64") for field in records.LAUNCH_FIELDS]
         body = _put_back(root, [ir.helper("open", *fields), *recorded.body])
+        if self._build.blocks_per_sm and self._build.blocks_per_sm[frame.index]:
+            body = _with_occupancy(body, self._build.blocks_per_sm[frame.index])
         if recorded.layout.launch_shared:
             body = _with_shared(body, recorded.layout.launch_shared)
 
@@ -164,6 +166,13 @@ def _put_back(node: Node, stmts: list[ir.Stmt], top: Node | None = None) -> ir.S
     if node is top or node.parent is None:
         return stmt
     return _put_back(node.parent, [stmt if each is node else each.stmt for each in node.parent.bodies[0]], top)
+
+
+def _with_occupancy(body: ir.Stmt, blocks: int) -> ir.Stmt:
+    """Tells the assembler to keep to the registers that let this many blocks share an SM."""
+    key = "tl.min_blocks_per_sm"
+    body = ir.rewrite(body, lambda stmt: stmt.body if getattr(stmt, "attr_key", "") == key else None)
+    return tirx.AttrStmt(0, key, blocks, body)
 
 
 def _with_shared(body: ir.Stmt, size: int) -> ir.Stmt:

@@ -5,7 +5,6 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-import tilelang  # noqa: F401  (puts its tvm on the path)
 import tvm
 from tilelang.ir import get_stmt_span
 from tvm import tirx

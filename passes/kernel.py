@@ -88,6 +88,8 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
     else:
         batcher = Timeline(root, build.watch)
         body, layout = batcher.statements(), replace(layout, batches=tuple(batcher.batches))
+        if len(layout.batches) > records.NUMBER_MASK:
+            raise TwinError(f"its markers make over {records.NUMBER_MASK} batches of records; use fewer")
         guesses = sizing.FEW_TURNS, sizing.MANY_TURNS
         known, indices = {*frame.known, *values.added.values()}, dict(threads.axes.values()) | frame.grid_loops
         needs = [sizing.most_records(root, batcher.stored, team, threads.values, known, indices, g) for g in guesses]
@@ -96,7 +98,9 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
             start = _share(layout, build.shared_room[frame.index], ir.constant(needs[1]))
             size = (start[0] + start[1] * len(writers)) * records.RECORD_BYTES
             layout = replace(layout, shared_capacity=start[1] - layout.slack, launch_shared=size)
-    opening = [ir.helper("start", frame.block, batcher.most_values, *start, *lanes)]
+    claim = ir.helper("claim", frame.block, *start, *lanes)
+    body = [ir.rewrite(stmt, lambda each: claim if each.same_as(batcher.claim) else None) for stmt in body]
+    opening = [ir.helper("start", batcher.most_values), *[ir.helper("keep", len(spots))] * (build.mode == "stats")]
     if build.watch:
         opening += [ir.helper("watch", frame.block, *lanes), ir.helper("note", records.STARTED, -1)]
     return Recorded([*opening, *body], layout, needs)

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tvm import tirx
+
 from tl_trace.passes import instructions
 from tl_trace.passes.instances import Item
 from tl_trace.passes.origins import Origin
@@ -122,7 +124,15 @@ def find(row: Sequence[Item], cuts: set[int], taken: set[int], level: str) -> li
                 phases[-1].absorb(phase)
             else:
                 phases.append(phase)
-    return phases
+    return [phase for phase in phases if level == "ops" or not _only_clears(phase)]
+
+
+def _only_clears(phase: Phase) -> bool:
+    """In a loop, constants put into registers are folded into their first use, and take no time of their own."""
+    stores = [leaf.stmt for leaf in phase.leaves if isinstance(leaf.stmt, tirx.BufferStore)]
+    in_registers = len(stores) == len(phase.leaves) and all(store.buffer.scope() == "local" for store in stores)
+    in_loop = any(outer.kind == "loop" for outer in phase.nodes[0].ancestors())
+    return in_loop and in_registers and all(work.verb == "fill" for work in works_of(phase.leaves))
 
 
 def _same_statement(a: Phase, b: Phase) -> bool:

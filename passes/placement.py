@@ -201,14 +201,17 @@ class Placer:
 
 
 def _label_first_uses(stretches: list[_Stretch], row: list[Item]) -> None:
-    """A load into registers does not block. The range after it waits for the data, at no statement of its own."""
-    loading = False
+    """A load into registers does not block. The first range to use it waits for the data, at no statement of its own."""
+    loading: set[str] = set()
     for stretch in sorted(stretches, key=lambda each: each.first):
         if stretch.site.op != "loop":
             leaves = [leaf for item in row[stretch.first : stretch.last + 1] for leaf in item.node.leaves()]
-            if loading and not stretch.site.issue_only:
+            reads = {name for work in phases.works_of(leaves) for name in work.uses}
+            if reads & loading and not stretch.site.issue_only:
                 stretch.site = replace(stretch.site, includes_waits=True)
-            loading = stretch.site.issue_only and any(work.into_registers for work in phases.works_of(leaves))
+            loading -= reads
+            if stretch.site.issue_only:
+                loading |= {name for work in phases.works_of(leaves) if work.into_registers for name in work.writes}
 
 
 def _marker_site(marker: Marker) -> Site:

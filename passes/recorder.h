@@ -16,14 +16,35 @@ __TL_FUNCTION long long __tl_address(const __tl_launch& launch, unsigned record)
   return launch.records + (long long)record * __TL_RECORD_BYTES;
 }
 
-__TL_FUNCTION void __tl_put_clocks(bool on, long long at) {
-  unsigned long long cycles = __tl_now(), ns = __tl_timer();
-  __tl_put(on, at, cycles, cycles >> 32, ns, ns >> 32);
+struct __tl_clocks {
+  unsigned long long cycles, ns;
+};
+
+__TL_FUNCTION __tl_clocks __tl_both_clocks() {
+  unsigned long long cycles = __tl_now();
+  return {cycles, __tl_timer(cycles)};
+}
+
+// A writer holds only the low halves of its first readings, and stores them before either can wrap.
+struct __tl_low_clocks {
+  unsigned cycles, ns;
+};
+
+__TL_FUNCTION __tl_low_clocks __tl_narrow(__tl_clocks now) { return {(unsigned)now.cycles, (unsigned)now.ns}; }
+
+__TL_FUNCTION __tl_clocks __tl_widen(__tl_low_clocks then) {
+  __tl_clocks now = __tl_both_clocks();
+  return {now.cycles - ((unsigned)now.cycles - then.cycles), now.ns - ((unsigned)now.ns - then.ns)};
+}
+
+__TL_FUNCTION void __tl_put_clocks(bool on, long long at, __tl_clocks read) {
+  __tl_put(on, at, read.cycles, read.cycles >> 32, read.ns, read.ns >> 32);
 }
 
 // The first record after the header of a writer's slot, or 0 if it is not to record.
 template <bool WholeWarp>
-__TL_FUNCTION unsigned __tl_claim(const __tl_launch& launch, unsigned block, int rank, unsigned writers, bool writes) {
+__TL_FUNCTION unsigned __tl_take_slot(const __tl_launch& launch, unsigned block, int rank, unsigned writers,
+                                      bool writes, __tl_low_clocks start) {
   unsigned distance = block - (unsigned)launch.first;
   unsigned row = (unsigned long long)distance * launch.inverse >> 32;
   bool on = (rank >= 0) & (row < (unsigned)launch.count) & (row * (unsigned)launch.step == distance);
@@ -37,12 +58,12 @@ __TL_FUNCTION unsigned __tl_claim(const __tl_launch& launch, unsigned block, int
     slot += (replay & ((unsigned)launch.ring - 1)) * (unsigned)launch.count * writers;
   }
   unsigned header = slot * (unsigned)launch.slot;
-  __tl_put_clocks(on & writes, __tl_address(launch, header));
+  __tl_put_clocks(on & writes, __tl_address(launch, header), __tl_widen(start));
   return on ? header + __TL_HEADER_RECORDS : 0;
 }
 
 __TL_FUNCTION void __tl_end_clocks(const __tl_launch& launch, bool on, unsigned first) {
-  __tl_put_clocks(on, __tl_address(launch, first - __TL_HEADER_RECORDS) + __TL_RECORD_BYTES);
+  __tl_put_clocks(on, __tl_address(launch, first - __TL_HEADER_RECORDS) + __TL_RECORD_BYTES, __tl_both_clocks());
 }
 
 __TL_FUNCTION void __tl_seal(const __tl_launch& launch, bool on, unsigned first, unsigned count) {
@@ -63,12 +84,19 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 }
 
 #define __tl_open(...) __tl_launch __tl_l = {__VA_ARGS__}
+#define __tl_start(values) \
+  unsigned __tl_v[values]; \
+  __tl_writer __tl_w;      \
+  const __tl_low_clocks __tl_started = __tl_narrow(__tl_both_clocks())
 #define __tl_hold(i, value) __tl_v[i] = (unsigned)(value)
 #define __tl_hold_float(i, value) __tl_v[i] = __tl_bits(value)
 #define __tl_hold_wide(i, value) \
   { unsigned long long __tl_x = (value); __tl_v[i] = __tl_x; __tl_v[i + 1] = __tl_x >> 32; }
 #define __tl_held(i) __tl_v[i]
 #define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
+
+// A clock read that cannot be dropped. It goes into the half of a batch's first word that is never read.
+#define __tl_pin(i) __tl_v[i] = (__tl_v[i] & __TL_NUMBER_MASK) | (unsigned)__tl_now() << 16
 
 // A warp is held at a block barrier only some cycles after it, and a clock read would slip through before that.
 // The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.

@@ -13,10 +13,10 @@ __TL_FUNCTION unsigned long long* __tl_tally_of(const __tl_launch& launch, const
 }
 
 template <bool Lanes, unsigned Spots, unsigned... Threads>
-__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block) {
+__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, __tl_low_clocks start) {
   int rank = __tl_rank<Lanes ? __TL_WARP : 1>(__tl_team<Threads...>(), thread);
   bool writes = __tl_rank<1>(__tl_team<Threads...>(), thread) >= 0;
-  unsigned first = __tl_claim<Lanes>(launch, block, rank, sizeof...(Threads), writes);
+  unsigned first = __tl_take_slot<Lanes>(launch, block, rank, sizeof...(Threads), writes, start);
   __tl_writer writer = {first, thread % __TL_WARP, writes && first, 0, ~0u, 0, 0, 0};
   for (unsigned spot = 0; spot < Spots; ++spot) {
     long long at = (long long)__tl_tally_of(launch, writer, spot);
@@ -34,7 +34,7 @@ __TL_FUNCTION void __tl_add(const __tl_launch& launch, const __tl_writer& writer
 
 // `lanes` has a bit for each lane that has picked a duration.
 __TL_FUNCTION void __tl_add_picked(__tl_writer& writer, unsigned lanes) {
-  bool hit = writer.lane < 32 && lanes >> writer.lane & 1;
+  bool hit = (__TL_WARP <= 32 || writer.lane < 32) && lanes >> writer.lane & 1;
   unsigned cycles = hit ? writer.picked : 0;
   writer.count += hit;
   writer.total += cycles;
@@ -50,10 +50,9 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
   __tl_seal(launch, writer.writes, writer.first, 0);
 }
 
-#define __tl_start(block, values, lanes, spots, ...) \
-  unsigned __tl_v[values];                           \
-  unsigned long long __tl_since[spots + 1];          \
-  __tl_writer __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __TL_THREAD, block)
+#define __tl_keep(spots) unsigned long long __tl_since[spots + 1]
+#define __tl_claim(block, lanes, spots, ...) \
+  __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __TL_THREAD, block, __tl_started)
 #define __tl_enter(spot, i) __tl_since[spot] = __tl_v[i]
 #define __tl_enter_wide(spot, i) __tl_since[spot] = __tl_wide(i)
 #define __tl_elapsed(spot, i) (__tl_v[i] - (unsigned)__tl_since[spot])

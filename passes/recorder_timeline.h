@@ -14,9 +14,9 @@ struct alignas(16) __tl_record {
 // `shared` is where the block's records start in shared memory, and `stride` how many each writer has there.
 template <unsigned... Threads>
 __TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, unsigned shared,
-                                     unsigned stride) {
+                                     unsigned stride, __tl_low_clocks start) {
   int rank = __tl_rank<1>(__tl_team<Threads...>(), thread);
-  unsigned first = __tl_claim<false>(launch, block, rank, sizeof...(Threads), true);
+  unsigned first = __tl_take_slot<false>(launch, block, rank, sizeof...(Threads), true, start);
   unsigned next = stride ? shared + rank * stride : first;
   return {next, first ? next + (unsigned)launch.capacity : 0, first};
 }
@@ -52,9 +52,8 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
   if (on & (count > (unsigned)launch.capacity)) *(volatile unsigned*)launch.wanted = count;
 }
 
-#define __tl_start(block, values, shared, stride, ...) \
-  unsigned __tl_v[values];                             \
-  __tl_writer __tl_w = __tl_begin<__VA_ARGS__>(__tl_l, __TL_THREAD, block, shared, stride)
+#define __tl_claim(block, shared, stride, ...) \
+  __tl_w = __tl_begin<__VA_ARGS__>(__tl_l, __TL_THREAD, block, shared, stride, __tl_started)
 #define __tl_store(...) __tl_append(__tl_l, __tl_w, __VA_ARGS__)
 #define __tl_advance(records) __tl_move_on(__tl_w, records)
 #define __tl_finish() __tl_close(__tl_l, __tl_w)

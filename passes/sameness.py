@@ -13,6 +13,7 @@ _RECORDING = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _PARAMETERS = re.compile(r'^((?:extern "C" __global__ void|int32_t) .*?_kernel\w*)\(.*\)')
+_OCCUPANCY = re.compile(r"(__launch_bounds__\(\d+), \d+")  # a twin may be held to its kernel's
 _SUFFIX = re.compile(r"(?<=\w)(?:_\d+)+\b")  # stock TileLang numbers names anew in each run
 
 
@@ -24,5 +25,5 @@ def differences(untraced: str, traced: str) -> list[str]:
 
 def _lines(source: str) -> list[str]:
     lines = (line.strip() for line in _RECORDING.sub("", source).splitlines())
-    lines = (_PARAMETERS.sub(r"\1", line) for line in lines if line)
+    lines = (_OCCUPANCY.sub(r"\1", _PARAMETERS.sub(r"\1", line)) for line in lines if line)
     return [_SUFFIX.sub("", line) for line in lines]

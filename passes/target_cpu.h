@@ -12,7 +12,8 @@ __TL_FUNCTION unsigned long long __tl_now() {
   return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
-__TL_FUNCTION unsigned long long __tl_timer() { return __tl_now(); }
+// One clock serves as both, so that a thread that is put to sleep cannot part them.
+__TL_FUNCTION unsigned long long __tl_timer(unsigned long long now) { return now; }
 __TL_FUNCTION unsigned __tl_sm() { return 0; }
 
 __TL_FUNCTION void __tl_put(bool on, long long at, unsigned a, unsigned b, unsigned c, unsigned d) {

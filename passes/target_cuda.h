@@ -6,7 +6,7 @@
 
 __TL_FUNCTION unsigned long long __tl_now() { return clock64(); }
 
-__TL_FUNCTION unsigned long long __tl_timer() {
+__TL_FUNCTION unsigned long long __tl_timer(unsigned long long now) {
   unsigned long long ns;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
   return ns;

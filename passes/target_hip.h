@@ -8,7 +8,7 @@
 __TL_FUNCTION unsigned long long __tl_now() { return __builtin_readcyclecounter(); }
 
 // s_memrealtime counts at a constant rate, which the host asks the runtime for.
-__TL_FUNCTION unsigned long long __tl_timer() { return __builtin_amdgcn_s_memrealtime(); }
+__TL_FUNCTION unsigned long long __tl_timer(unsigned long long now) { return __builtin_amdgcn_s_memrealtime(); }
 
 // s_getreg takes (size - 1) << 11 | offset << 6 | register. HW_ID is register 4, with the compute unit in bits
 // 8 to 11, the shader array in bit 12 and the shader engine in bits 13 and 14. XCC_ID is register 20.

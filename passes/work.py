@@ -1,7 +1,7 @@
 """Says what a source statement does, in the words of an automatic range's name."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
@@ -22,11 +22,16 @@ class Work:
     tiled: bool = False  # a tile op or a parallel loop, not a scalar statement
     exponential: bool = False
     into_registers: bool = False  # a plain load, whose latency falls on the first use of what it loads
+    uses: tuple[str, ...] = ()  # all the buffers that it reads
 
 
 def describe(stmt: ir.Stmt) -> Work:
-    calls = ir.find(stmt, tirx.Call)
     reads, writes = accesses(stmt)
+    return replace(_named(stmt, reads, writes), uses=_names(reads))
+
+
+def _named(stmt: ir.Stmt, reads: list[Any], writes: list[Any]) -> Work:
+    calls = ir.find(stmt, tirx.Call)
     op = ir.call_of(stmt)
     tiled = op.startswith("tileop.") or ir.is_elementwise(stmt)
     verb = op.removeprefix("tileop.") if op.startswith("tileop.") else ""

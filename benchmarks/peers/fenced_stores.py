@@ -7,7 +7,7 @@ As in FlashInfer, all writers' nth records lie side by side, and nothing checks 
 
 import re
 
-from tl_trace.records import VALUES_PER_RECORD, Layout
+from tl_trace.records import FINISHED, STARTED, Layout
 
 _RECORDER = """
 struct FencedStores {
@@ -39,26 +39,18 @@ _PARAMETERS = re.compile(r", [\w* ]+ tl_trace_\w+")
 
 
 def rewrite(traced: str, layout: Layout, address: int) -> str:
-    """A twin's source with the untraced kernel's parameters, recording to `address`."""
+    """The source of a twin that notes its positions, with the untraced kernel's parameters, recording to `address`."""
     lines = _PARAMETERS.sub("", _HELPERS.sub(lambda _: _RECORDER, traced)).splitlines()
     result = ["" if line.lstrip().startswith("__tl_") else line for line in lines]
-    held_at: dict[str, int] = {}
-    placed = 0
+    placed = set()
     for at, line in enumerate(lines):
         if line.lstrip().startswith("__tl_start("):
             rank = "".join(f"threadIdx.x == {thread} ? {i} : " for i, (_, thread) in enumerate(layout.writers))
             result[at] = f"FencedStores stores({address}ull, {len(layout.writers)}, {rank}-1);"
-        elif hold := re.match(r"\s*__tl_hold\w*\((\d+),", line):
-            held_at[hold[1]] = at
-        elif store := re.match(r"\s*__tl_store\((\d+), (\d+),", line):
-            record, number = map(int, store.groups())
-            if number:
-                batch = layout.batches[number - 1]
-            for value, register in enumerate(re.findall(r"__tl_held\((\d+)\)", line), record * VALUES_PER_RECORD):
-                for event in batch.events:
-                    if event.clock == value:
-                        result[held_at[register]] += f"stores.{event.edge}({event.spot}); "
-                        placed += 1
-    if not placed or placed != sum(len(batch.events) for batch in layout.batches):
-        raise RuntimeError("a twin's source no longer has the form that benchmarks/peers/fenced_stores.py rewrites")
+        elif (note := re.match(r"\s*__tl_note\((\d+),", line)) and int(note[1]) not in (STARTED, FINISHED):
+            after_spot, inside = divmod(int(note[1]), 2)
+            result[at] = f"stores.{'begin' if inside else 'end'}({after_spot - 1});"
+            placed.add(int(note[1]))
+    if len(placed) != 2 * len(layout.spots):
+        raise RuntimeError("a range has no position of its own in the twin; ranges must not begin or end together")
     return "\n".join(result) + "\n"

@@ -21,6 +21,7 @@ from benchmarks.peers import fenced_stores
 from benchmarks.peers.cases import DECODED, ITSELF, ROUNDS, UNTRACED, Case, Measurement
 from benchmarks.peers.tilelang_kernels import FAST_MATH, build, define, tensors_for
 from benchmarks.timing import Variant, interleaved
+from tl_trace.passes.build import Build
 from tl_trace.passes.sameness import differences
 from tl_trace.records import layouts_in
 
@@ -133,7 +134,7 @@ def flashinfer(case: Case) -> Steps:
 def with_fenced_stores(case: Case, stock: Any, device: str) -> tuple[Any, torch.Tensor]:
     func = define(case)
     with tvm.transform.PassContext(opt_level=3, config=FAST_MATH), stock.target:
-        traced = str(tilelang.lower(tl_trace.instrument(func, "markers"), target=stock.target).kernel_source)
+        traced = str(tilelang.lower(Build("markers", watch=True).applied_to(func), target=stock.target).kernel_source)
     if changed := differences(stock.get_kernel_source(), traced):
         raise RuntimeError(f"the twin's code differs: {changed[0]}")
     [layout] = layouts_in(traced)

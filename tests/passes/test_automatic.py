@@ -29,7 +29,6 @@ def test_a_specialised_main_loop(unmarked_attention):
         ("producer", "copy K → K_shared", "load", ()),
         ("producer", "wait for room in V_shared", "space", ("consumer",)),
         ("producer", "copy V → V_shared", "load", ()),
-        ("consumer", "fill scores", "compute", ()),
         ("consumer", "wait for Q_shared", "data", ("producer",)),
         ("consumer", "wait for K_shared", "data", ("producer",)),
         ("consumer", "gemm Q_shared × K_shared → scores", "mma", ()),

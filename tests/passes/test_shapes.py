@@ -127,6 +127,30 @@ def test_a_shared_buffer_in_a_kernel_with_no_shared_memory():
     assert (layout.dynamic_shared, layout.launch_shared, layout.shared_capacity) == (0, 16, 1)
 
 
+def test_a_twin_can_be_held_to_an_occupancy():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=128) as block:
+            T.annotate_min_blocks_per_sm(2)
+            A[block] = 1
+
+    assert "__launch_bounds__(128, 16)" in twin(main, blocks_per_sm=(16,))[0]
+
+
+def test_the_slot_is_found_while_the_first_load_is_under_way():
+    @T.prim_func
+    def main(A: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            values = T.alloc_fragment((128,), "float32")
+            T.copy(A, values)
+            for i in T.Parallel(128):
+                A[i] = values[i] + 1
+
+    landmarks = {"start": "__tl_start", "load": r"= A\[", "claim": "__tl_claim", "store": r"^A\["}
+    told = story(*twin(main, detail="auto"), landmarks).split()
+    assert [word for word in told if word in landmarks and word != "store"] == ["start", "load", "claim"]
+
+
 def test_sameness_notices_a_changed_line():
     @T.prim_func
     def main(A: T.Tensor((4,), "int32")):

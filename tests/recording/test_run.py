@@ -95,6 +95,11 @@ def test_importing_it_after_tilelang_finds_kernels_compiled_before(tmp_path):
     assert "spans 2 True" in python(tmp_path, "job.py").stdout
 
 
+def test_capture_may_be_what_first_imports_tilelang(tmp_path):
+    done = python(tmp_path, "-c", "import tl_trace; tl_trace.capture; import tilelang.language as T; T.trace")
+    assert done.returncode == 0, done.stderr
+
+
 def test_importing_it_loads_neither_torch_nor_tilelang(tmp_path):
     code = "import sys, tl_trace; tl_trace.load, tl_trace.compare; print({'torch', 'tilelang'} & set(sys.modules))"
     assert python(tmp_path, "-c", code).stdout == "set()\n"

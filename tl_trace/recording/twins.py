@@ -122,11 +122,20 @@ def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
         return twin
     with resources.loaded(stock, device) as before, resources.loaded(kernel.adapter, device) as after:
         if buffer == "shared" and not build.shared_room:
-            rooms = [
-                before.shared_room(twin.layouts[i]) if i in twin.layouts else 0 for i in range(max(twin.layouts) + 1)
-            ]
-            return _twin(recipe, replace(build, shared_room=tuple(rooms)), stock, buffer)
+            rooms = {index: before.shared_room(layout) for index, layout in twin.layouts.items()}
+            return _twin(recipe, replace(build, shared_room=_by_kernel(rooms)), stock, buffer)
         for index, layout in twin.layouts.items():
             twin.untraced[index] = before.resources(layout, layout.dynamic_shared)
             twin.traced[index] = after.resources(layout, layout.launch_shared or layout.dynamic_shared)
+    crowded = {
+        i: own.blocks_per_sm for i, own in twin.untraced.items() if twin.traced[i].blocks_per_sm < own.blocks_per_sm
+    }
+    if crowded and not build.blocks_per_sm:  # the assembler spends registers freely unless it is given a bound
+        bounds = dict.fromkeys(twin.layouts, 0) | crowded
+        bounded = _twin(recipe, replace(build, blocks_per_sm=_by_kernel(bounds)), stock, buffer)
+        return min(twin, bounded, key=lambda each: each.harm)
     return twin
+
+
+def _by_kernel(values: dict[int, int]) -> tuple[int, ...]:
+    return tuple(values.get(index, 0) for index in range(max(values) + 1))
