@@ -7,6 +7,7 @@ import pytest
 
 from tests.ci.runs import run, serial, with_kernel, with_run, with_sites
 from tl_trace import baselines, compare
+from tl_trace.analysis.estimates import Measure
 from tl_trace.analysis.measurements import measure
 from tl_trace.comparing import read_side, save_baseline
 from tl_trace.errors import ComparisonError, FileError
@@ -22,6 +23,24 @@ def test_a_baseline_compares_as_its_traces_do():
     direct, stored = compare(runs, new).kernels[0], compare(saved(*runs), new).kernels[0]
     assert vars(stored.change_ns) == pytest.approx(vars(direct.change_ns), rel=1e-3)
     assert [(r.title, r.status) for r in stored.ranges] == [(r.title, r.status) for r in direct.ranges]
+
+
+def test_baselines_of_format_1_still_open():
+    """Both were made from real traces. Never write them again: users have committed files like them."""
+    fixtures = Path(__file__).parent / "fixtures"
+    h200, cpu = (baselines.load(fixtures / f"format1_{card}.json") for card in ("h200", "cpu"))
+    gemm, wait = h200.kernels[0], h200.kernels[0].ranges[4]
+    assert (h200.setup.card, gemm.title, gemm.grid, gemm.traced_ns.mean) == (
+        "NVIDIA H200",
+        "gemm.matmul",
+        (9, 32, 1),
+        81661,
+    )
+    assert (wait.path[-1], wait.op, wait.waits_for) == ("wait for room in A_tile, B_tile", "space", ("consumer",))
+    assert (wait.own.mean, gemm.ranges[3].whole.mean, gemm.ranges[0].waiting.mean) == (19533, 33841, 0.566197)
+    assert cpu.kernels[0].untraced_ns == Measure(2070530, error=344544, spread=312147, runs=3, launches=228)
+    for path in fixtures.iterdir():
+        assert compare(path, path).kernels[0].change_ns.value == 0
 
 
 def test_a_baseline_takes_in_more_runs():

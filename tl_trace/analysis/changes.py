@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from tl_trace.analysis.estimates import Interval, Measure, difference
 from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 
-# Between processes a range varies more than its kernel: by this many noise floors of its own time, and this
-# many of its kernel's, as time moves between neighbours and between waits.
+# Between processes a range is taken to vary by this many noise floors of its own time, and this many of its
+# kernel's, as time moves between neighbours and between waits.
 RANGE_FLOORS, NEIGHBOUR_FLOORS = 1.0, 0.5
 BARRIERS = ("mbarrier", "block", "cluster", "grid")  # waits that any work can hold up
 
