@@ -1,43 +1,34 @@
 """Timeline mode: each batch is appended to the writer's slot.
 
-A warp that waits for its MMA has nothing else to do. So a loop with such a wait stores only there, and carries the
-readings that follow the wait into the next iteration's batch:
+Even one store in an iteration can hold up the next MMA, and lock two warpgroups in step. But all lanes of a warp read
+the same clock. So in an innermost loop, lane n keeps the batch of iteration n, and the warp stores 32 at a time:
 
-    for k:  t0 = now(); mma; store(last t1, t0); wait; t1 = now(); arrive        and after the loop:  store(t1)
-
-At the iteration's end a store would delay the next MMA, which can lock two warpgroups in step and cost 15%.
+    for k:  t0 = now() if lane == k % 32 else t0;  ...;  if k % 32 == 31: every lane stores its batch
 """
 
 import struct
-from dataclasses import dataclass, replace
 
 import tvm
 from tvm import tirx
 
-from tl_trace.passes import instructions, ir
+from tl_trace.passes import ir
 from tl_trace.passes.batching import Batcher, Held
+from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Node
 from tl_trace.records import VALUES_PER_RECORD, Batch
 
-_VALUES_PER_MARK = 4  # at most: a wide clock and a wide payload
-
-
-@dataclass
-class _Rotation:
-    """A loop's body while it is being written."""
-
-    base: int  # where the carried values are held
-    placeholder: ir.Stmt
-    head: Held | None = None
+_LANES = 32
+_FEWEST_TURNS = 4
 
 
 class Timeline(Batcher):
-    def __init__(self, root: Node, watch: bool) -> None:
+    def __init__(self, root: Node, watch: bool, threads: Threads, writers: list[int], by_lanes: bool) -> None:
         super().__init__(root, watch)
         self.batches: list[Batch] = []
-        self._idle_at = {loop: wait for loop in self.opened if (wait := _last_mma_wait(loop))}
-        self.opened |= {outer for wait in self._idle_at.values() for outer in wait.ancestors()}
-        self._rotations: dict[Node, _Rotation] = {}
+        self.used_lanes = False
+        self._threads = threads
+        leaders = threads.warp_size == _LANES and all(thread % _LANES == 0 for thread in writers)
+        self._by_lanes = by_lanes and leaders
 
     def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
         if payload is None:
@@ -55,62 +46,50 @@ class Timeline(Batcher):
 
     def store(self, held: Held) -> list[ir.Stmt]:
         self.batches.append(Batch(tuple(held.values), tuple(held.events), settled=not held.base))
-        return _stores(len(self.batches), held)
+        return [*_stores(len(self.batches), held), ir.helper("advance", self.batches[-1].records)]
 
-    def before_statement(self, node: Node, held: Held, out: list[ir.Stmt]) -> None:
-        if rotation := self._rotations.get(node):
-            rotation.head = held.start_anew(rotation.base)
-            out.append(rotation.placeholder)
+    def compound(self, node: Node, base: int) -> list[ir.Stmt]:
+        if self._may_use_lanes(node):
+            made, stored = len(self.batches), self.stored.copy()
+            if stmts := self._loop_by_lanes(node, base):
+                self.used_lanes = True
+                return stmts
+            self.batches, self.stored = self.batches[:made], stored
+        return super().compound(node, base)
 
-    def compound(self, node: Node, base: int, around: tuple[Node, int]) -> list[ir.Stmt]:
-        if node not in self._idle_at:
-            return super().compound(node, base, around)
-        number = base + _VALUES_PER_MARK * sum(len(each.before) + len(each.after) for each in node.walk())
-        rotation = self._rotations[self._idle_at[node]] = _Rotation(base, ir.helper("placeholder"))
-        tail = Held(number + 1)
-        body = ir.sequence(self.body(node, 0, tail))
-        head, carried = rotation.head, len(tail.values)
-        assert head is not None
-        self.most_values = max(self.most_values, number + 1)
-
-        # Four batches in a row: the first iteration's, a later one's, and what follows a loop of none or of some.
-        moved = tuple(
-            replace(event, clock=event.clock + carried, payload=event.payload + carried * (event.payload >= 0))
-            for event in head.events
+    def _may_use_lanes(self, node: Node) -> bool:
+        if not self._by_lanes or node.kind != "loop" or node.aside or (node.turns or _FEWEST_TURNS) < _FEWEST_TURNS:
+            return False
+        inside = [each for child in node.children for each in child.walk()]
+        payloads = [mark.payload for each in inside for mark in (*each.before, *each.after) if mark.payload is not None]
+        return (
+            not any(map(self.needs_empty_hands, inside))
+            and self._threads.by_whole_warps(node.children[0])
+            and all(payload.dtype != "int64" and self._threads.same_in_each_warp(payload) for payload in payloads)
         )
-        nothing = Batch(("data",) * carried, (), settled=not base)
-        ends = nothing, replace(nothing, values=tuple(tail.values), events=tuple(tail.events))
-        first = len(self.batches) + 1
-        self.batches += [replace(end, values=(*end.values, *head.values), events=end.events + moved) for end in ends]
-        self.batches += ends
-        self.stored[node, 0] += self.batches[first].records
-        self.stored[around] += nothing.records
-        kind = ir.helper_value("int32", "held", number)
-        # The assembler moves stores past MMAs and their waits, but not past a clock read.
-        fence = [ir.helper("pin", number)] * (head.fresh is None)
-        stores = ir.sequence(
-            [*fence, *_stores(kind, tail, head), ir.helper("hold", number, first + 1), ir.helper("pin", number)]
-        )
-        body = ir.rewrite(body, lambda stmt: stores if stmt.same_as(rotation.placeholder) else None)
-        opening = [ir.helper("hold", number, first), *(ir.helper("hold", base + at, 0) for at in range(carried))]
-        return [*opening, ir.rebuilt(node.stmt, [body]), *_stores(kind + 2, tail)]
+
+    def _loop_by_lanes(self, node: Node, base: int) -> list[ir.Stmt]:
+        """Nothing if the body's batch turns out too large, or is not the same in all lanes."""
+        held = Held(base + 2, lanes=base)  # the lane's number and the turn are held first
+        body = self.body(node, 0, held)
+        readers = all(map(self._threads.by_whole_warps, held.readers.values()))
+        if not 0 < len(held.values) <= self.most_held(node) or "wide" in held.values or not readers:
+            return []
+        self.batches.append(batch := Batch(tuple(held.values), tuple(held.events), settled=not base))
+        self.stored[node, 0] += batch.records
+
+        def flush(at_least: int) -> list[ir.Stmt]:
+            opening, closing = (ir.helper(f"lanes_{end}", base, batch.records, at_least) for end in ("begin", "end"))
+            return [opening, *_stores(len(self.batches), held), closing]
+
+        full = flush(_LANES) if node.turns is None or node.turns > _LANES else []
+        rest = [] if full and node.turns is not None and node.turns % _LANES == 0 else flush(1)
+        zeros = [ir.helper("hold", held.base + at, 0) for at in range(len(held.values))]
+        loop = ir.rebuilt(node.stmt, [ir.sequence([*body, ir.helper("next_lane", base), *full])])
+        return [ir.helper("first_lane", base), *zeros, loop, *rest]
 
 
-def _last_mma_wait(loop: Node) -> Node | None:
-    """One that every iteration of the loop comes to."""
-    if loop.kind != "loop" or any(leaf.op in instructions.EXITS for leaf in loop.leaves()):
-        return None
-
-    def waits(node: Node) -> list[Node]:
-        if instructions.WAITS.get(node.op) == "mma":
-            return [node]
-        return [wait for child in node.children for wait in waits(child)] if node.through or node is loop else []
-
-    return next(reversed(waits(loop)), None)
-
-
-def _stores(number: int | ir.Expr, *parts: Held) -> list[ir.Stmt]:
-    values = [ir.helper_value("uint32", "held", part.base + at) for part in parts for at in range(len(part.values))]
+def _stores(number: int, held: Held) -> list[ir.Stmt]:
+    values = [ir.helper_value("uint32", "held", held.base + at) for at in range(len(held.values))]
     rows = [values[at : at + VALUES_PER_RECORD] for at in range(0, len(values), VALUES_PER_RECORD)]
-    stores = [ir.helper("store", record, 0 if record else number, *row) for record, row in enumerate(rows)]
-    return [*stores, ir.helper("advance", len(rows))] if rows else []
+    return [ir.helper("store", record, 0 if record else number, *row) for record, row in enumerate(rows)]

@@ -7,7 +7,7 @@ A store at each mark would sit between a wait and its MMA, where it costs twenty
 """
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tvm import tirx
 
@@ -34,12 +34,12 @@ class Held:
     payloads: list[tuple[ir.Expr, int]] = field(default_factory=list)
     fresh: int | None = None  # a reading that no statement has followed
     recent: int | None = None  # one that only brief statements have followed
+    lanes: int | None = None  # if each lane keeps one iteration's batch: where its number and the turn are held
 
-    def start_anew(self, base: int) -> "Held":
-        """Gives the batch so far, and goes on with an empty one."""
-        done = replace(self)
-        vars(self).update(vars(Held(base)))
-        return done
+    @property
+    def top(self) -> int:
+        """The first place that a batch inside this one may use."""
+        return self.base + (len(self.values) if self.lanes is None else _MOST_HELD)
 
 
 class Batcher:
@@ -66,11 +66,8 @@ class Batcher:
         """The fields of an `Event` that give its payload."""
         return {}
 
-    def before_statement(self, node: Node, held: Held, out: list[ir.Stmt]) -> None:
-        """Called after a statement's opening marks."""
-
-    def compound(self, node: Node, base: int, around: tuple[Node, int]) -> list[ir.Stmt]:
-        """A loop or a branch with marks in it. It stands in the body `around`, which holds values below `base`."""
+    def compound(self, node: Node, base: int) -> list[ir.Stmt]:
+        """A loop or a branch with marks in it. The places below `base` are taken."""
         bodies = [ir.sequence(self._closed_body(node, side, base)) for side in range(len(node.bodies))]
         return [ir.rebuilt(node.stmt, bodies)]
 
@@ -88,18 +85,21 @@ class Batcher:
         for node in owner.bodies[side]:
             begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
             if node.kind != "scope" and (
-                self._is_opened(node) or self._needs_empty_hands(node) or node.may_take_seconds
+                self._is_opened(node) or self.needs_empty_hands(node) or node.may_take_seconds
             ):
                 self._claim_slot(out)
-            if len(held.values) >= self._most_held(node) and (begins_work or node.kind == "marker"):
+            if (
+                held.lanes is None
+                and len(held.values) >= self.most_held(node)
+                and (begins_work or node.kind == "marker")
+            ):
                 self._flush(held, (owner, side), out)
             self._marks(node.before, held, out)
-            if self._needs_empty_hands(node):
+            if self.needs_empty_hands(node):
                 self._flush(held, (owner, side), out)
             if node.op == "thread_return":
                 out += self._finish()
-            self.before_statement(node, held, out)
-            out += self._statement(node, held, (owner, side))
+            out += self._statement(node, held)
             if instructions.WAITS.get(node.op) == "block":
                 out.append(ir.helper("after_barrier"))
             self._marks(node.after, held, out)
@@ -107,7 +107,7 @@ class Batcher:
                 self._claim_slot(out)
         return out
 
-    def _statement(self, node: Node, held: Held, around: tuple[Node, int]) -> list[ir.Stmt]:
+    def _statement(self, node: Node, held: Held) -> list[ir.Stmt]:
         if node.kind == "marker":
             return []
         if not self._is_opened(node):
@@ -119,12 +119,12 @@ class Batcher:
         if node.through:
             stmts = [ir.rebuilt(node.stmt, [ir.sequence(self.body(node, 0, held))])]
         else:
-            stmts = self.compound(node, held.base + len(held.values), around)
+            stmts = self.compound(node, held.top)
             held.fresh = held.recent = None
         outermost = node.aside and not (node.parent and node.parent.aside)
         return ir.aside(ir.sequence(stmts)) if outermost else stmts
 
-    def _needs_empty_hands(self, node: Node) -> bool:
+    def needs_empty_hands(self, node: Node) -> bool:
         if node.through:
             return False
         loops = [each for each in node.walk() if each.kind == "loop"]
@@ -137,7 +137,7 @@ class Batcher:
             return True
         return any(leaf.op in instructions.EXITS for leaf in node.leaves())
 
-    def _most_held(self, node: Node) -> int:
+    def most_held(self, node: Node) -> int:
         return _MOST_HELD_WHEN_TIGHT if any((node.threads & few).any() for few in self._tight) else _MOST_HELD
 
     def _marks(self, marks: list[Mark], held: Held, out: list[ir.Stmt]) -> None:
@@ -160,6 +160,9 @@ class Batcher:
         how = "hold_wide" if wide else "hold_float" if value.dtype == "float32" else "hold"
         place = len(held.values)
         stmt = ir.helper(how, held.base + place, value)
+        if held.lanes is not None:
+            bits = ir.helper_value("uint32", "bits", value) if value.dtype == "float32" else value
+            stmt = ir.helper("hold_in_turn", held.base + place, bits, held.lanes)
         involved = kind == "data" and ir.find(value, _MAY_TAKE_LINES)
         out += ir.aside(stmt) if involved else [stmt]
         held.values += [kind, "data"] if wide else [kind]
@@ -170,7 +173,8 @@ class Batcher:
         self._claim_slot(out)
         if held.values:
             self.stored[body] += -(-len(held.values) // records.VALUES_PER_RECORD)
-            out += self.store(held.start_anew(held.base))
+            out += self.store(held)
+            vars(held).update(vars(Held(held.base)))
 
     def _claim_slot(self, out: list[ir.Stmt]) -> None:
         """Finding its slot takes a writer some 200 cycles, so it waits until a load is under way, if it can."""

@@ -21,6 +21,7 @@ class Build:
     mode: str = "timeline"
     shared_room: tuple[int, ...] = ()  # for a shared buffer: the dynamic shared memory that each kernel may take
     blocks_per_sm: tuple[int, ...] = ()  # an occupancy that each kernel is to be held to; 0 for none
+    by_lanes: bool = True  # loops keep their batches in the lanes of a warp, which takes a few registers
     watch: bool = False  # keep positions for finding hangs
     fingerprint: str = ""
 

@@ -18,7 +18,7 @@ from tl_trace.passes.tree import Node, grow
 from tl_trace.passes.values import Values
 
 _TARGETS = {"cuda": ("cuda", 32), "hip": ("hip", 64), "c": ("cpu", 1)}
-_CONSTANTS = ("RECORD_BYTES", "HEADER_RECORDS", "TALLY_RECORDS", "MOST_RECORDS", "GRAPH_OFF", "NUMBER_MASK")
+_CONSTANTS = ("RECORD_BYTES", "HEADER_RECORDS", "TALLY_RECORDS", "MOST_RECORDS", "GRAPH_OFF")
 
 
 def insert(mod: Any, build: Build, tracker: Tracker) -> None:

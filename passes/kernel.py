@@ -86,10 +86,11 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
         needs = [tirx.const(max(len(spots), 1) * records.TALLY_RECORDS, "int64")] * 2
         start = [int(batcher.uses_lanes), len(spots)]
     else:
-        batcher = Timeline(root, build.watch)
-        body, layout = batcher.statements(), replace(layout, batches=tuple(batcher.batches))
-        if len(layout.batches) > records.NUMBER_MASK:
-            raise TwinError(f"its markers make over {records.NUMBER_MASK} batches of records; use fewer")
+        batcher = Timeline(root, build.watch, threads, lanes, build.by_lanes)
+        body, layout = (
+            batcher.statements(),
+            replace(layout, batches=tuple(batcher.batches), by_lanes=batcher.used_lanes),
+        )
         guesses = sizing.FEW_TURNS, sizing.MANY_TURNS
         known, indices = {*frame.known, *values.added.values()}, dict(threads.axes.values()) | frame.grid_loops
         needs = [sizing.most_records(root, batcher.stored, team, threads.values, known, indices, g) for g in guesses]

@@ -154,6 +154,8 @@ class Placer:
 
     def _spot(self, site: Site, around: list[_Stretch | None], queued: bool = False) -> Spot:
         parent = next((each.spot for each in reversed(around) if each and each.site.nested and site.nested), None)
+        if site.kind == "range" and parent is not None and parent.site.channel == site.channel:
+            site = replace(site, channel="")  # the range around it already stands for the copy
         key: tuple[Any, ...] = (site.name,)
         key += () if queued else (site.kind, site.file, site.line, site.payload, site.nested, parent)
         key += () if site.kind == "range" else (site.channel, site.depth)

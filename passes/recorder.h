@@ -95,9 +95,6 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 #define __tl_held(i) __tl_v[i]
 #define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
 
-// A clock read that cannot be dropped. It goes into the half of a batch's first word that is never read.
-#define __tl_pin(i) __tl_v[i] = (__tl_v[i] & __TL_NUMBER_MASK) | (unsigned)__tl_now() << 16
-
 // A warp is held at a block barrier only some cycles after it, and a clock read would slip through before that.
 // The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.
 #define __tl_after_barrier() __tl_warp_sync()

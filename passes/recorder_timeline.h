@@ -5,7 +5,8 @@ struct __tl_writer {
 };
 
 #ifdef __TL_SHARED
-#define __TL_ROOM extern __attribute__((shared)) __attribute__((aligned(16))) __tl_record __tl_room[]
+// Dynamic arrays start at one address only if they are aligned alike, so this has the alignment of TileLang's.
+#define __TL_ROOM extern __shared__ __align__(1024) __tl_record __tl_room[]
 struct alignas(16) __tl_record {
   unsigned a, b, c, d;
 };
@@ -57,3 +58,17 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 #define __tl_store(...) __tl_append(__tl_l, __tl_w, __VA_ARGS__)
 #define __tl_advance(records) __tl_move_on(__tl_w, records)
 #define __tl_finish() __tl_close(__tl_l, __tl_w)
+
+// In a loop where lane n keeps the batch of turn n, __tl_v[i] is the lane's number and __tl_v[i + 1] the turn.
+// Between begin and end, __tl_store is each lane's own, at its place after the cursor of the writer in lane 0.
+#define __tl_first_lane(i) __tl_v[i] = __TL_THREAD % __TL_WARP, __tl_v[i + 1] = 0
+#define __tl_next_lane(i) ++__tl_v[i + 1]
+#define __tl_hold_in_turn(at, value, i) \
+  { unsigned __tl_x = (value); __tl_v[at] = __tl_v[i] == __tl_v[i + 1] ? __tl_x : __tl_v[at]; }
+#define __tl_lanes_begin(i, records, at_least)                                          \
+  if (__builtin_expect(__tl_v[i + 1] >= at_least, at_least == 1)) {                     \
+    unsigned __tl_next = __tl_from_first_lane(__tl_w.next) + __tl_v[i] * records;       \
+    unsigned __tl_end = __tl_from_first_lane(__tl_w.end);                               \
+    { const __tl_writer __tl_w = {__tl_next, __tl_v[i] < __tl_v[i + 1] ? __tl_end : 0}
+#define __tl_lanes_end(i, records, at_least) \
+  } __tl_warp_sync(); __tl_advance(__tl_v[i + 1] * records); __tl_v[i + 1] = 0; }

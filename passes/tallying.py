@@ -30,24 +30,12 @@ class Tallies(Batcher):
         self._threads = threads
         self._began: dict[int, tuple[bool, bool]] = {}  # by spot: whether its start was read wide, and by every lane
 
-    def _by_all_lanes(self, node: Node) -> bool:
-        for outer in node.ancestors():
-            if outer.kind in ("if", "loop"):
-                assert outer.stmt is not None
-                tests = (
-                    (outer.stmt.min, outer.stmt.extent) if isinstance(outer.stmt, tirx.For) else (outer.stmt.condition,)
-                )
-                if not all(map(self._threads.same_in_each_warp, tests)):
-                    return False
-        lanes = node.threads.reshape(-1, self._threads.warp_size)
-        return bool((lanes == lanes[:, :1]).all())
-
     def store(self, held: Held) -> list[ir.Stmt]:
         out: list[ir.Stmt] = []
         picked = 0
         for event in held.events:
             spot, value, reader = event.spot, held.base + event.clock, held.readers[event.clock]
-            wide, shared = held.values[event.clock] == "wide", self.uses_lanes and self._by_all_lanes(reader)
+            wide, shared = held.values[event.clock] == "wide", self.uses_lanes and self._threads.by_whole_warps(reader)
             if event.edge != "end":
                 self._began[spot] = wide, shared
                 out.append(ir.helper("enter_wide" if wide else "enter", spot, value))

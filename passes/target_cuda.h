@@ -37,6 +37,7 @@ __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long
 }
 
 __TL_FUNCTION void __tl_warp_sync() { __syncwarp(); }
+__TL_FUNCTION unsigned __tl_from_first_lane(unsigned value) { return __shfl_sync(~0u, value, 0); }
 
 // Copies records from shared memory, by one thread and with no barrier.
 __TL_FUNCTION void __tl_copy_out(long long to, const void* from, unsigned records) {

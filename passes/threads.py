@@ -1,7 +1,8 @@
 """Which threads of a block can reach each statement, by evaluating conditions for all of them at once."""
 
 import operator
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from tvm import tirx
 
 from tl_trace.errors import TwinError
 from tl_trace.model import Array
-from tl_trace.passes import ir
+from tl_trace.passes import instructions, ir
 from tl_trace.passes.tree import Node
 
 
@@ -53,7 +54,18 @@ class Threads:
     def __init__(self, root: Node, warp_size: int) -> None:
         self.axes: dict[str, tuple[Any, ir.Expr]] = {}  # the variable and extent of "threadIdx.x", "blockIdx.x", ...
         self.values: dict[Any, ir.Expr] = {}  # of bindings, and of variables that are assigned once
-        stores = Counter(node.stmt.buffer.data for node in root.walk() if isinstance(node.stmt, tirx.BufferStore))
+        self._stores: dict[Any, list[Node]] = defaultdict(list)  # all that may write each variable
+        for node in root.leaves():
+            if isinstance(node.stmt, tirx.BufferStore):
+                self._stores[node.stmt.buffer.data].append(node)
+            elif node.op.startswith(("call_", "tcgen05_ld")):
+                for var in (
+                    *ir.find(node.stmt, tirx.Var),
+                    *(v.buffer.data for v in ir.find(node.stmt, tirx.BufferLoad)),
+                ):
+                    self._stores[var].append(node)
+        self._exits = [node for node in root.leaves() if node.op in instructions.EXITS]
+        self._assumed: set[Any] = set()  # taken to be the same in each warp, while that is being proved
         for node in root.walk():
             stmt = node.stmt
             if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent":
@@ -62,7 +74,7 @@ class Threads:
                 self.values[stmt.var] = stmt.value
             elif isinstance(stmt, tirx.BufferStore) and stmt.buffer.scope() == "local.var":
                 always = all(outer.kind == "scope" for outer in node.ancestors())
-                if always and stores[stmt.buffer.data] == 1 and not ir.find(stmt.value, tirx.BufferLoad):
+                if always and len(self._stores[stmt.buffer.data]) == 1 and not ir.find(stmt.value, tirx.BufferLoad):
                     self.values[stmt.buffer.data] = stmt.value
         own = [self.axes.get(f"threadIdx.{axis}", (None, tirx.const(1))) for axis in "zyx"]
         shape = [ir.constant(extent) or 0 for _, extent in own]
@@ -143,9 +155,42 @@ class Threads:
         if isinstance(expr, tirx.Var):
             return expr not in self.values or self.same_in_each_warp(self.values[expr])
         if isinstance(expr, tirx.BufferLoad):
+            if expr.buffer.scope() == "local.var":
+                return self._proved(
+                    expr.buffer.data, lambda: all(map(self._stores_alike, self._stores[expr.buffer.data]))
+                )
             return not expr.buffer.scope().startswith("local") and all(map(self.same_in_each_warp, expr.indices))
         if type(expr) in _BINARY:
             return self.same_in_each_warp(expr.a) and self.same_in_each_warp(expr.b)
         if isinstance(expr, tirx.Cast | tirx.Not):
             return self.same_in_each_warp(expr.value if isinstance(expr, tirx.Cast) else expr.a)
+        if isinstance(expr, tirx.FloatImm):
+            return True
         return ir.op_of(expr) in _CALLS and all(map(self.same_in_each_warp, expr.args))
+
+    def by_whole_warps(self, node: Node) -> bool:
+        """Whether a warp that comes to `node` is sure to come with all its lanes."""
+        if self.count % self.warp_size:
+            return False
+        lanes = node.threads.reshape(-1, self.warp_size)
+        heads = [outer.stmt for outer in node.ancestors() if outer.kind in ("if", "loop") and outer.stmt is not None]
+        tests = [e for s in heads for e in ((s.min, s.extent) if isinstance(s, tirx.For) else (s.condition,))]
+        return (
+            bool((lanes == lanes[:, :1]).all())
+            and all(map(self.same_in_each_warp, tests))
+            and self._proved("exits", lambda: all(map(self.by_whole_warps, self._exits)))
+        )
+
+    def _stores_alike(self, node: Node) -> bool:
+        stmt = node.stmt
+        return isinstance(stmt, tirx.BufferStore) and self.same_in_each_warp(stmt.value) and self.by_whole_warps(node)
+
+    def _proved(self, claim: Any, proof: Callable[[], bool]) -> bool:
+        """By induction: a claim may be used in its own proof."""
+        if claim in self._assumed:
+            return True
+        self._assumed.add(claim)
+        try:
+            return proof()
+        finally:
+            self._assumed.remove(claim)

@@ -93,12 +93,16 @@ def fit(readings: Readings, nominal_ghz: float) -> Fit:
         late = origin[:, None] + (readings.cycles - zero[:, None]) * rate[:, None] - readings.ns
         return np.where(sound, np.abs(late).max(axis=1), 0)
 
-    # Where the clock changed its rate within a launch, a block follows its own readings.
+    # Where the clock changed its rate within a launch, a block's line runs through its own first and last readings.
     astray = (np.maximum.reduceat(error(origin, rate), first) > tick + _READ_GAP_NS)[block]
     if astray.any():
-        own = _Lines(block, len(first), readings, weight)
-        rate = np.where(astray & (own.span >= _GOOD_RATE * tick)[block], _ratio(own.xy, own.xx)[block], rate)
-        origin = np.where(astray, own.at(zero, rate), origin)
+        begin = np.minimum.reduceat(np.where(sound, readings.ns[:, 0], np.inf), first)[block]
+        lasted, cycles = (
+            np.maximum.reduceat(np.where(sound, ends, 0), first)[block]
+            for ends in (readings.ns[:, 1] - begin, readings.cycles[:, 1] - zero)
+        )
+        rate = np.where(astray & (lasted >= _GOOD_RATE * tick), _ratio(lasted, cycles), rate)
+        origin = np.where(astray, begin, origin)
     origin = np.where(np.logical_or.reduceat(sound, first)[block], origin, readings.ns[first, 0][block])
     worst = _reduce(np.maximum, readings.launch, launches, error(origin, rate))
     return Fit(zero, origin, rate, np.maximum(worst, tick))

@@ -30,6 +30,9 @@ class _Edges(NamedTuple):
     time: Array  # cycles from the block's start
     payload: Array | None
 
+    def take(self, rows: Array) -> "_Edges":
+        return _Edges(self.writer[rows], self.time[rows], None if self.payload is None else self.payload[rows])
+
 
 def decode(buffer: Array, found: Slots, layout: Layout, zero: Array, sound: Array) -> Decoded:
     """`zero` is the cycle count at each writer's block's start; `sound` whether its clocks can be believed."""
@@ -152,13 +155,18 @@ class _Decoder:
                     outside = elapsed.view(np.uint64) > life.view(np.uint64)
                     if outside.any():
                         self.bad[writer[outside]], elapsed[outside] = True, 0
-                    np.maximum.at(self.result.covered, writer[short], elapsed[short])
+                    if batch.settled:
+                        np.maximum.at(self.result.covered, writer[short], elapsed[short])
                     times[event.clock] = np.add(elapsed, start, out=elapsed)
                 site = self.layout.spots[event.spot][key % roles]
                 if site < 0:
                     self.bad[writer] = True
                 else:
                     edges[site, event.edge].append(_Edges(writer, times[event.clock], self.payload(event, word)))
+        if self.short.any():  # a branch's batch may be stored before earlier readings, which were then dropped
+            last = np.where(self.short, self.start + self.result.covered, np.iinfo(np.int64).max)
+            for pieces in edges.values():
+                pieces[:] = [piece.take(piece.time <= last[piece.writer]) for piece in pieces]
         return edges
 
     def payload(self, event: Event, word: Array) -> Array | None:
@@ -212,7 +220,7 @@ class _Decoder:
         if stray.any():
             name = self.layout.sites[site].name
             self.result.notes.append(f"{stray.sum()} ends of {name!r} came when none was open, and gave no span.")
-        return _Edges(ends.writer[~stray], ends.time[~stray], None)
+        return ends.take(~stray)
 
     def add(self, site: int, begins: _Edges, cycles: Array, cut: Array | None = None) -> None:
         if cycles.min(initial=0) < 0:

@@ -8,8 +8,8 @@ A launch's buffer has a slot per writer of each traced block. A slot is a row of
     3...     `capacity` records, then slack for the rest of a batch that began within the capacity
 
 A batch is the clock readings and payloads of one straight stretch of code, held in registers and stored
-together, three 32-bit values to a record. The first word of its first record has its number from 1, and that of
-the others has 0. What each value means is in the `Layout`, not in the buffer.
+together, three 32-bit values to a record. The first word of its first record is its number from 1, and that of
+the others is 0. What each value means is in the `Layout`, not in the buffer.
 
 In stats mode the slot holds, after its header, four 64-bit numbers per tally: count, total, minimum, maximum.
 """
@@ -29,7 +29,6 @@ VALUES_PER_RECORD = 3
 HEADER_RECORDS = 3
 TALLY_RECORDS = 2
 MOST_RECORDS = 0xFFFF0000  # where a writer's cursor stops counting
-NUMBER_MASK = 0xFFFF  # of a record's first word; the rest may hold anything
 GRAPH_OFF = 0xFFFFFFFF  # in a writer's replay counter: record nothing
 
 # What the host tells a traced launch, as 64-bit kernel parameters.
@@ -100,6 +99,7 @@ class Layout:
     sites: tuple[Site, ...]
     spots: tuple[tuple[int, ...], ...]  # a place in the code that several roles may reach: its site in each, or -1
     batches: tuple[Batch, ...] = ()
+    by_lanes: bool = False  # some loop keeps its batches in the lanes of a warp
     queued: tuple[int, ...] = ()  # spots of begin/end pairs that are matched first in, first out
     tallies: int = 0  # in stats mode, one per spot
     dynamic_shared: int = 0  # bytes that the kernel itself asks for

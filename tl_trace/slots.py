@@ -7,7 +7,7 @@ import numpy as np
 
 from tl_trace.model import Array
 from tl_trace.options import Selection
-from tl_trace.records import HEADER_RECORDS, NUMBER_MASK, RECORD_BYTES, RECORD_WORDS, Layout
+from tl_trace.records import HEADER_RECORDS, RECORD_BYTES, RECORD_WORDS, Layout
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def batches(buffer: Array, slots: Slots, layout: Layout) -> tuple[Batches, Array
     writer = np.repeat(np.arange(len(slots), dtype=np.int32), stored)
     record = np.repeat(slots.first - (np.cumsum(stored) - stored), stored)
     record += np.arange(len(record))
-    number = buffer[:, 0][record] & NUMBER_MASK
+    number = buffer[:, 0][record]
     heads = np.flatnonzero(number)
     writer, record, number = writer[heads], record[heads], number[heads] - 1
     damaged = np.zeros(len(slots), bool)

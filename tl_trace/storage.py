@@ -22,7 +22,6 @@ from tl_trace import integrity, tables
 from tl_trace.errors import FileError
 from tl_trace.files import PathLike, replacing
 from tl_trace.model import SPANS, Array, Columns, Run, TraceData
-from tl_trace.texts import respelled
 from tl_trace.typed_json import from_json
 
 FORMAT = 1
@@ -49,10 +48,9 @@ class _Part:
 
 def save(data: TraceData, path: PathLike) -> None:
     """Writes a trace. `path` keeps what it had unless the whole new file was written."""
-    shown = respelled(data, lambda text: text.encode("utf-8", "backslashreplace").decode())  # Parquet's text is UTF-8
     with replacing(path) as draft:
         file = pa.PythonFile(draft, "w")  # counts the bytes written through it, which gives the footer its offsets
-        with _writer(file, _span_rows(shown, slice(0)).schema) as writer:
+        with _writer(file, _span_rows(data, slice(0)).schema) as writer:
             described = {name: getattr(data, name) for name in _DESCRIBED}
             text = _encode(json.dumps(described, default=_plain, ensure_ascii=False, separators=(",", ":")))
             parts = [_Part("spans", _crc(data.spans)), _Part("description", zlib.crc32(text), file.tell(), len(text))]
@@ -62,7 +60,7 @@ def save(data: TraceData, path: PathLike) -> None:
                 packed = _pack(columns)
                 parts.append(_Part(name, _crc(columns), file.tell(), len(packed)))
                 file.write(packed)
-            _write_groups(writer, len(data.spans), lambda rows: _span_rows(shown, rows))
+            _write_groups(writer, len(data.spans), lambda rows: _span_rows(data, rows))
             dropped = int(data.launches["dropped"].sum())
             writer.add_key_value_metadata(
                 {FORMAT_KEY: str(FORMAT), PARTS_KEY: json.dumps(parts, default=_plain), DROPPED_KEY: str(dropped)}

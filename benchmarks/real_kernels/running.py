@@ -50,7 +50,7 @@ def measure(examples: Path, case: Case) -> Generator[None, None, Result]:
     del traced, first
     torch.cuda.empty_cache()
     yield
-    trace = tl_trace.profile(lambda: kernel(*inputs), memory=MEMORY)
+    trace = tl_trace.profile(lambda: kernel(*inputs), memory=MEMORY, launches=3)  # all are timed; one is kept
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     yield

@@ -10,7 +10,7 @@ import tl_trace
 from examples.attention import FAST_MATH, attention
 from examples.gemm import gemm
 from examples.roles import roles
-from tests.kernels import ints, payloads, rows, traced
+from tests.kernels import data_dependent, ints, payloads, rows, traced
 from tl_trace import links
 
 pytestmark = pytest.mark.gpu
@@ -69,6 +69,12 @@ def test_attention_adds_up_and_no_wait_ends_before_its_signal(detail):
     assert len(source) == blocks * (2 * (1 + 2 * steps) + 2 * 2 * (steps - 2) + 1)
     start, duration = (spans[column].to_numpy() for column in ("start_ns", "duration_ns"))
     assert (start[source] <= start[wait] + duration[wait]).all()
+
+
+@pytest.mark.parametrize("steps", [31, 32, 33, 70])
+def test_batches_kept_in_lanes_come_out_in_order(steps):
+    trace = traced(data_dependent(2), ints([steps, 3], "cuda"), ints([0, 0], "cuda"))
+    assert payloads(trace, "step") == [*range(steps), 0, 1, 2]
 
 
 def test_stats_agree_with_the_timeline():

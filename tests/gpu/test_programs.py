@@ -233,7 +233,7 @@ def test_a_fault_leaves_the_last_positions(tmp_path):
     done = tl_trace_command(tmp_path, "run", "--hang-after", "10s", "bad.py")
     data = tl_trace.load(tmp_path / "bad.tltrace").data
     assert done.returncode != 0 and "illegal memory access" in data.run.stopped, done.stderr
-    assert [(data.sites[p.site].name, p.state, p.iteration) for p in data.positions] == [("poke", "inside", 2)]
+    assert [(data.sites[p.site].name, p.iteration) for p in data.positions] == [("poke", 2)]
 
 
 def test_a_full_gpu_costs_records_not_the_program(tmp_path):

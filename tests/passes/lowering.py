@@ -1,6 +1,5 @@
 """Lowers kernels without a GPU, and reads where their marks landed."""
 
-import itertools
 import re
 import subprocess
 
@@ -35,20 +34,20 @@ def story(source, layout, landmarks):
     """The kernel as words in program order: `name[payload]<` begins, `>name` ends, and landmarks by their patterns."""
     lines = [line.strip() for line in source.split("// tl_trace layout")[-1].splitlines()]
     words = [[word for word, pattern in landmarks.items() if re.search(pattern, line)] for line in lines]
-    held = {}
+    held, told = {}, set()
     for at, line in enumerate(lines):
-        if hold := re.match(r"__tl_hold\w*\((\d+), (.*)\);", line):
+        if hold := re.match(r"__tl_hold_in_turn\((\d+), (.*), \d+\);", line) or re.match(
+            r"__tl_hold\w*\((\d+), (.*)\);", line
+        ):
             held[int(hold[1])] = at, hold[2]
-        elif store := re.match(r"__tl_store\(0, (?:(\d+)|__tl_held\((\d+)\)|\(__tl_held\((\d+)\) \+ 2\)),", line):
-            rest = " ".join(itertools.takewhile(lambda each: each.startswith("__tl_store"), lines[at:]))
-            places = [int(place) for place in re.findall(r"__tl_held\((\d+)\)", rest[store.end() :])]
-            number = int(store[1] or held[int(store[2] or store[3])][1]) + 2 * bool(store[3])
-            for event in layout.batches[number - 1].events:
+        elif (store := re.match(r"__tl_store\(0, (\d+), __tl_held\((\d+)\)", line)) and store[1] not in told:
+            told.add(store[1])
+            for event in layout.batches[int(store[1]) - 1].events:
                 name = layout.sites[max(layout.spots[event.spot])].name
-                payload = held[places[event.payload]][1] if event.payload >= 0 else event.constant
+                payload = held[int(store[2]) + event.payload][1] if event.payload >= 0 else event.constant
                 name += f"[{re.sub(r'[ ()]|_[0-9]+', '', str(payload))}]" if event.dtype else ""
                 word = {"begin": f"{name}<", "end": f">{name}", "instant": f"{name}!"}[event.edge]
-                words[held[places[event.clock]][0]].append(word)
+                words[held[int(store[2]) + event.clock][0]].append(word)
     flat = [word for line in words for word in line]
     return " ".join(word for at, word in enumerate(flat) if not at or word != flat[at - 1] or word not in landmarks)
 

@@ -1,6 +1,7 @@
 """Ranges follow their statements through warp specialisation and software pipelining."""
 
 import contextlib
+import re
 
 import pytest
 import tilelang.language as T
@@ -170,9 +171,39 @@ def test_twins_compile_without_spills(make, arch, build, tmp_path):
     assert spills(twin(make(), arch, **build)[0], arch, tmp_path) == 0
 
 
-def test_a_loop_stores_only_while_it_waits_for_its_mma():
-    landmarks = {"for": r"for \(int k_1", "put": "__tl_store", "idle": "warpgroup_wait", "arrive": r"\.arrive\(\)"}
-    assert story(*twin(gemm()), landmarks).endswith("for mma[k]< put idle >mma arrive put store< >store put")
+@pytest.mark.parametrize("steps, expected", [(20, "}} rest"), (64, "full }}"), (70, "full }} rest")])
+def test_a_main_loop_stores_once_in_32_iterations(steps, expected):
+    landmarks = {
+        "for": r"for \(int k_1",
+        "arrive": r"\.arrive\(\)",
+        "}}": "^}$",
+        "full": r"lanes_begin.*, 32\)",
+        "rest": r"lanes_begin.*, 1\)",
+    }
+    told = story(*twin(gemm(K=64 * steps)), landmarks)
+    assert told.split("arrive ")[1].startswith(f"{expected} store<")
+
+
+def test_lanes_that_may_part_ways_store_in_each_iteration():
+    def kernel(uniform):
+        @T.prim_func
+        def main(Counts: T.Tensor((32,), "int32")):
+            with T.Kernel(1, threads=32):
+                count = T.alloc_var("int32", init=0)
+                count += Counts[0 if uniform else T.get_thread_binding()]
+                for i in T.serial(count):
+                    with T.trace("step"):
+                        Counts[i] += 1
+
+        return main
+
+    assert [twin(kernel(uniform))[1].by_lanes for uniform in (True, False)] == [True, False]
+
+
+def test_a_shared_buffer_counts_from_where_the_kernels_shared_memory_starts():
+    source, layout = twin(gemm(), shared_room=(231_000,))
+    ours, tilelangs = re.findall(r"extern __shared__ __align__\((\d+)\)", source)
+    assert ours == tilelangs and f"__tl_claim(__tl_block(), {layout.dynamic_shared // 16}," in source
 
 
 def test_an_epilogue_records_no_iteration_that_did_not_run():

@@ -133,7 +133,14 @@ def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
     if crowded and not build.blocks_per_sm:  # the assembler spends registers freely unless it is given a bound
         bounds = dict.fromkeys(twin.layouts, 0) | crowded
         bounded = _twin(recipe, replace(build, blocks_per_sm=_by_kernel(bounds)), stock, buffer)
-        return min(twin, bounded, key=lambda each: each.harm)
+        twin = min(twin, bounded, key=lambda each: each.harm)
+    if (
+        twin.complaint
+        and build.by_lanes
+        and not build.blocks_per_sm
+        and any(each.by_lanes for each in twin.layouts.values())
+    ):
+        twin = min(twin, _twin(recipe, replace(build, by_lanes=False), stock, buffer), key=lambda each: each.harm)
     return twin
 
 
