@@ -13,6 +13,7 @@ from tvm import tirx
 
 from tl_trace.passes import ir
 from tl_trace.passes.batching import Batcher, Held
+from tl_trace.passes.build import Build
 from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Node
 from tl_trace.records import VALUES_PER_RECORD, Batch
@@ -22,13 +23,12 @@ _FEWEST_TURNS = 4
 
 
 class Timeline(Batcher):
-    def __init__(self, root: Node, watch: bool, threads: Threads, writers: list[int], by_lanes: bool) -> None:
-        super().__init__(root, watch)
+    def __init__(self, root: Node, build: Build, threads: Threads, writers: list[int]) -> None:
+        super().__init__(root, build)
         self.batches: list[Batch] = []
-        self.used_lanes = False
         self._threads = threads
         leaders = threads.warp_size == _LANES and all(thread % _LANES == 0 for thread in writers)
-        self._by_lanes = by_lanes and leaders
+        self._by_lanes = leaders and not build.frugal
 
     def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
         if payload is None:
@@ -52,7 +52,6 @@ class Timeline(Batcher):
         if self._may_use_lanes(node):
             made, stored = len(self.batches), self.stored.copy()
             if stmts := self._loop_by_lanes(node, base):
-                self.used_lanes = True
                 return stmts
             self.batches, self.stored = self.batches[:made], stored
         return super().compound(node, base)

@@ -6,6 +6,7 @@
 A store at each mark would sit between a wait and its MMA, where it costs twenty times as much.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -13,12 +14,15 @@ from tvm import tirx
 
 from tl_trace import records
 from tl_trace.passes import instructions, ir
+from tl_trace.passes.build import Build
+from tl_trace.passes.endings import FINISH
 from tl_trace.passes.tree import Mark, Node
 from tl_trace.records import Event, Value
 
 _MOST_HELD = 12
-_MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away
+_MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away; half of that when frugal
 _TIGHT_REGISTERS = 40
+_LAST_WORDS = "thread_return", FINISH
 _MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
 _LONG_WORK = 1024  # statements; values are not held across a loop of more
 
@@ -45,11 +49,13 @@ class Held:
 class Batcher:
     """Subclasses say what storing a batch means."""
 
-    def __init__(self, root: Node, watch: bool) -> None:
-        self.root, self._watch = root, watch
+    def __init__(self, root: Node, build: Build) -> None:
+        self.root, self._watch = root, build.watch
+        self._most_when_tight = _MOST_HELD_WHEN_TIGHT // (2 if build.frugal else 1)
         self.most_values = 1
         self.claim = ir.helper("placeholder")  # stands where the writer must find its slot
         self._claimed = False
+        self._endings = itertools.count()
         self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
         # Statements whose bodies get recording code.
         self.opened = {outer for node in root.walk() if node.before or node.after for outer in node.ancestors()}
@@ -72,7 +78,7 @@ class Batcher:
         return [ir.rebuilt(node.stmt, bodies)]
 
     def statements(self) -> list[ir.Stmt]:
-        return [*self._closed_body(self.root, 0, 0), *self._finish()]
+        return self._closed_body(self.root, 0, 0)
 
     def _closed_body(self, owner: Node, side: int, base: int) -> list[ir.Stmt]:
         held = Held(base)
@@ -97,7 +103,7 @@ class Batcher:
             self._marks(node.before, held, out)
             if self.needs_empty_hands(node):
                 self._flush(held, (owner, side), out)
-            if node.op == "thread_return":
+            if node.op in _LAST_WORDS:
                 out += self._finish()
             out += self._statement(node, held)
             if instructions.WAITS.get(node.op) == "block":
@@ -108,7 +114,7 @@ class Batcher:
         return out
 
     def _statement(self, node: Node, held: Held) -> list[ir.Stmt]:
-        if node.kind == "marker":
+        if node.stmt is None:
             return []
         if not self._is_opened(node):
             timed = [leaf for leaf in node.leaves() if not leaf.is_free]
@@ -135,10 +141,10 @@ class Batcher:
             for loop in loops
         ):
             return True
-        return any(leaf.op in instructions.EXITS for leaf in node.leaves())
+        return any(leaf.op in (*instructions.EXITS, FINISH) for leaf in node.leaves())
 
     def most_held(self, node: Node) -> int:
-        return _MOST_HELD_WHEN_TIGHT if any((node.threads & few).any() for few in self._tight) else _MOST_HELD
+        return self._most_when_tight if any((node.threads & few).any() for few in self._tight) else _MOST_HELD
 
     def _marks(self, marks: list[Mark], held: Held, out: list[ir.Stmt]) -> None:
         for mark in marks:
@@ -187,11 +193,12 @@ class Batcher:
         return (
             node in self.opened
             or (node.aside and node.kind != "marker")
-            or any(leaf.op == "thread_return" for leaf in inside)
+            or any(leaf.op in _LAST_WORDS for leaf in inside)
         )
 
     def _finish(self) -> list[ir.Stmt]:
-        return [ir.helper("finish"), *[ir.helper("note", records.FINISHED, 0)] * self._watch]
+        notes = [ir.helper("note", records.FINISHED, 0)] * self._watch
+        return [ir.helper("finish"), *notes, ir.helper("keep_apart", next(self._endings))]
 
 
 def is_wide(node: Node) -> bool:

@@ -21,7 +21,7 @@ class Build:
     mode: str = "timeline"
     shared_room: tuple[int, ...] = ()  # for a shared buffer: the dynamic shared memory that each kernel may take
     blocks_per_sm: tuple[int, ...] = ()  # an occupancy that each kernel is to be held to; 0 for none
-    by_lanes: bool = True  # loops keep their batches in the lanes of a warp, which takes a few registers
+    frugal: bool = False  # store more often, to take fewer registers
     watch: bool = False  # keep positions for finding hangs
     fingerprint: str = ""
 
@@ -38,7 +38,7 @@ def build_of(func: Any) -> Build | None:
     if func.attrs is None or _ATTRIBUTE not in func.attrs:
         return None
     fields = json.loads(str(func.attrs[_ATTRIBUTE]))
-    return Build(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+    return Build(**fields | {name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
 
 
 def untraced(func: Any) -> Any:

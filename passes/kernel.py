@@ -8,7 +8,7 @@ from tvm import tirx
 from tl_trace import records
 from tl_trace.errors import TwinError
 from tl_trace.model import Site
-from tl_trace.passes import asides, checks, ir, roles, sizing
+from tl_trace.passes import asides, checks, endings, ir, roles, sizing
 from tl_trace.passes.appending import Timeline
 from tl_trace.passes.barriers import Barriers
 from tl_trace.passes.batching import Batcher
@@ -79,17 +79,18 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
         lines=tuple(sorted({(each.file, each.line) for each in places if each.line})),
         lost=checks.losses(root, markers, placer.placed, threads),
     )
+    endings.add_endings(root, lanes)
     batcher: Batcher
     if build.mode == "stats":
-        batcher = Tallies(root, build.watch, spots, threads, lanes)
+        batcher = Tallies(root, build, spots, threads, lanes)
         body, layout = batcher.statements(), replace(layout, tallies=len(spots))
         needs = [tirx.const(max(len(spots), 1) * records.TALLY_RECORDS, "int64")] * 2
         start = [int(batcher.uses_lanes), len(spots)]
     else:
-        batcher = Timeline(root, build.watch, threads, lanes, build.by_lanes)
+        batcher = Timeline(root, build, threads, lanes)
         body, layout = (
             batcher.statements(),
-            replace(layout, batches=tuple(batcher.batches), by_lanes=batcher.used_lanes),
+            replace(layout, batches=tuple(batcher.batches)),
         )
         guesses = sizing.FEW_TURNS, sizing.MANY_TURNS
         known, indices = {*frame.known, *values.added.values()}, dict(threads.axes.values()) | frame.grid_loops

@@ -99,6 +99,9 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 // The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.
 #define __tl_after_barrier() __tl_warp_sync()
 
+// Keeps the compiler from merging the endings of two roles.
+#define __tl_keep_apart(number) asm volatile("/* ending " #number " */")
+
 // These enclose recording code that is more than calls of helpers.
 #define __tl_aside_begin()
 #define __tl_aside_end()

@@ -4,7 +4,7 @@
 struct __tl_writer {
   unsigned first, lane;
   bool writes;
-  unsigned picked, low, high;
+  unsigned from, until, low, high;
   unsigned long long count, total;
 };
 
@@ -17,7 +17,7 @@ __TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread,
   int rank = __tl_rank<Lanes ? __TL_WARP : 1>(__tl_team<Threads...>(), thread);
   bool writes = __tl_rank<1>(__tl_team<Threads...>(), thread) >= 0;
   unsigned first = __tl_take_slot<Lanes>(launch, block, rank, sizeof...(Threads), writes, start);
-  __tl_writer writer = {first, thread % __TL_WARP, writes && first, 0, ~0u, 0, 0, 0};
+  __tl_writer writer = {first, thread % __TL_WARP, writes && first, 0, 0, ~0u, 0, 0, 0};
   for (unsigned spot = 0; spot < Spots; ++spot) {
     long long at = (long long)__tl_tally_of(launch, writer, spot);
     __tl_put(writer.writes, at, 0, 0, 0, 0);
@@ -32,15 +32,14 @@ __TL_FUNCTION void __tl_add(const __tl_launch& launch, const __tl_writer& writer
   if (writer.writes) __tl_accumulate(__tl_tally_of(launch, writer, spot), 1, cycles, cycles, cycles);
 }
 
-// `lanes` has a bit for each lane that has picked a duration.
-__TL_FUNCTION void __tl_add_picked(__tl_writer& writer, unsigned lanes) {
+// `lanes` has a bit for each lane whose spot has ended.
+__TL_FUNCTION void __tl_add_ended(__tl_writer& writer, unsigned lanes) {
   bool hit = (__TL_WARP <= 32 || writer.lane < 32) && lanes >> writer.lane & 1;
-  unsigned cycles = hit ? writer.picked : 0;
+  unsigned cycles = hit ? writer.until - writer.from : 0;
   writer.count += hit;
   writer.total += cycles;
   writer.low = hit && cycles < writer.low ? cycles : writer.low;
   writer.high = cycles > writer.high ? cycles : writer.high;
-  writer.picked = 0;
 }
 
 __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer) {
@@ -58,6 +57,7 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 #define __tl_elapsed(spot, i) (__tl_v[i] - (unsigned)__tl_since[spot])
 #define __tl_leave(spot, i) __tl_add(__tl_l, __tl_w, spot, __tl_elapsed(spot, i))
 #define __tl_leave_wide(spot, i) __tl_add(__tl_l, __tl_w, spot, __tl_wide(i) - __tl_since[spot])
-#define __tl_pick(spot, i) __tl_w.picked = __tl_w.lane == spot ? __tl_elapsed(spot, i) : __tl_w.picked
-#define __tl_tally(lanes) __tl_add_picked(__tl_w, lanes)
+#define __tl_from(spot, i) __tl_w.from = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.from)
+#define __tl_until(spot, i) __tl_w.until = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.until)
+#define __tl_tally(lanes) __tl_add_ended(__tl_w, lanes)
 #define __tl_finish() __tl_close(__tl_l, __tl_w)

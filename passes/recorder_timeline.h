@@ -63,8 +63,7 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 // Between begin and end, __tl_store is each lane's own, at its place after the cursor of the writer in lane 0.
 #define __tl_first_lane(i) __tl_v[i] = __TL_THREAD % __TL_WARP, __tl_v[i + 1] = 0
 #define __tl_next_lane(i) ++__tl_v[i + 1]
-#define __tl_hold_in_turn(at, value, i) \
-  { unsigned __tl_x = (value); __tl_v[at] = __tl_v[i] == __tl_v[i + 1] ? __tl_x : __tl_v[at]; }
+#define __tl_hold_in_turn(at, value, i) __tl_v[at] = __tl_choose(__tl_v[i], __tl_v[i + 1], value, __tl_v[at])
 #define __tl_lanes_begin(i, records, at_least)                                          \
   if (__builtin_expect(__tl_v[i + 1] >= at_least, at_least == 1)) {                     \
     unsigned __tl_next = __tl_from_first_lane(__tl_w.next) + __tl_v[i] * records;       \

@@ -8,6 +8,7 @@ from tvm import tirx
 from tl_trace.errors import MarkerError
 from tl_trace.passes import ir
 from tl_trace.passes.batching import Batcher, Held
+from tl_trace.passes.build import Build
 from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Node, Spot
 
@@ -15,8 +16,8 @@ _LANES = 32
 
 
 class Tallies(Batcher):
-    def __init__(self, root: Node, watch: bool, spots: list[Spot], threads: Threads, writers: list[int]) -> None:
-        super().__init__(root, watch)
+    def __init__(self, root: Node, build: Build, spots: list[Spot], threads: Threads, writers: list[int]) -> None:
+        super().__init__(root, build)
         for spot in spots:
             if spot.queued:
                 raise MarkerError(
@@ -32,24 +33,25 @@ class Tallies(Batcher):
 
     def store(self, held: Held) -> list[ir.Stmt]:
         out: list[ir.Stmt] = []
-        picked = 0
+        ended = 0  # a bit for each lane that has a duration to add
         for event in held.events:
-            spot, value, reader = event.spot, held.base + event.clock, held.readers[event.clock]
-            wide, shared = held.values[event.clock] == "wide", self.uses_lanes and self._threads.by_whole_warps(reader)
+            spot, value, wide = event.spot, held.base + event.clock, held.values[event.clock] == "wide"
+            in_lane = self.uses_lanes and spot < _LANES and self._threads.by_whole_warps(held.readers[event.clock])
+            if ended >> spot & 1:
+                out.append(ir.helper("tally", tirx.const(ended, "uint32")))
+                ended = 0
             if event.edge != "end":
-                self._began[spot] = wide, shared
+                self._began[spot] = wide, in_lane and not wide
                 out.append(ir.helper("enter_wide" if wide else "enter", spot, value))
+                out += [ir.helper("from", spot, value)] * (in_lane and not wide)
             if event.edge == "begin":
                 continue
-            began_wide, began_shared = self._began[spot]
+            began_wide, began_in_lane = self._began[spot]
             if wide and began_wide:
                 out.append(ir.helper("leave_wide", spot, value))
-            elif shared and began_shared and spot < _LANES:
-                if picked >> spot & 1:
-                    out.append(ir.helper("tally", tirx.const(picked, "uint32")))
-                    picked = 0
-                out.append(ir.helper("pick", spot, value))
-                picked |= 1 << spot
+            elif in_lane and began_in_lane:
+                out.append(ir.helper("until", spot, value))
+                ended |= 1 << spot
             else:
                 out.append(ir.helper("leave", spot, value))
-        return [*out, ir.helper("tally", tirx.const(picked, "uint32"))] if picked else out
+        return [*out, ir.helper("tally", tirx.const(ended, "uint32"))] if ended else out

@@ -51,3 +51,12 @@ __TL_FUNCTION void __tl_copy_out(long long to, const void* from, unsigned record
   for (unsigned i = 0; i < records; ++i) ((uint4*)to)[i] = ((const uint4*)from)[i];
 #endif
 }
+
+// a == b ? yes : no, where `yes` is a clock reading. It is used twice on purpose. Of a plain choice the assembler makes
+// a predicated read, which it then moves across the code to be timed; of arithmetic, a read that takes 20 cycles more.
+__TL_FUNCTION unsigned __tl_choose(unsigned a, unsigned b, unsigned yes, unsigned no) {
+  asm("{.reg .pred p; setp.eq.u32 p, %2, %3; @p mov.u32 %0, %1; @p max.u32 %0, %0, %1;}"
+      : "+r"(no)
+      : "r"(yes), "r"(a), "r"(b));
+  return no;
+}

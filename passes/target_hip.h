@@ -41,3 +41,4 @@ __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long
 }
 
 __TL_FUNCTION void __tl_warp_sync() { __builtin_amdgcn_wave_barrier(); }
+__TL_FUNCTION unsigned __tl_choose(unsigned a, unsigned b, unsigned yes, unsigned no) { return a == b ? yes : no; }

@@ -99,7 +99,6 @@ class Layout:
     sites: tuple[Site, ...]
     spots: tuple[tuple[int, ...], ...]  # a place in the code that several roles may reach: its site in each, or -1
     batches: tuple[Batch, ...] = ()
-    by_lanes: bool = False  # some loop keeps its batches in the lanes of a warp
     queued: tuple[int, ...] = ()  # spots of begin/end pairs that are matched first in, first out
     tallies: int = 0  # in stats mode, one per spot
     dynamic_shared: int = 0  # bytes that the kernel itself asks for

@@ -79,6 +79,20 @@ def test_a_chain_reads_linear_and_its_neighbours_flat():
     assert np.ptp(median["before"]) <= 10 and np.ptp(median["after"]) <= 10, median
 
 
+def test_a_barrier_reads_the_time_that_it_blocked():
+    @T.prim_func
+    def main(Out: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=256, prelude=GPU_SPIN):
+            for _ in T.serial(8):
+                spin(T.get_thread_binding() // 128 * 20_000)
+                T.sync_threads()
+            Out[0] = 1
+
+    trace = traced(main, ints([0], "cuda"), detail="auto")
+    early, late = ([row["duration_ns"] for row in rows(trace, "block barrier", warp=warp)] for warp in (0, 4))
+    assert early == pytest.approx([20_000] * 8, rel=0.03) and max(late) < 200
+
+
 def test_the_extent_agrees_with_cupti_and_later_waves_start_later():
     kernel = tilelang.compile(gemm(), out_idx=[2])
     a, b = torch.randn(2, 4096, 4096, dtype=torch.float16, device="cuda")

@@ -197,7 +197,7 @@ def test_lanes_that_may_part_ways_store_in_each_iteration():
 
         return main
 
-    assert [twin(kernel(uniform))[1].by_lanes for uniform in (True, False)] == [True, False]
+    assert ["  __tl_first_lane(" in twin(kernel(uniform))[0] for uniform in (True, False)] == [True, False]
 
 
 def test_a_shared_buffer_counts_from_where_the_kernels_shared_memory_starts():

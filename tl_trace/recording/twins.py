@@ -96,7 +96,8 @@ def _build(recipe: Recipe, build: Build, buffer: str) -> Twin:
             break
     if not tried:
         raise TwinError(f"its twin has {complaints[-1]}; if a CUDA postproc made the kernel, keep it registered")
-    best = min(tried, key=lambda twin: twin.harm)
+    telling = [twin for twin in tried if any(layout.sites for layout in twin.layouts.values())]
+    best = min(telling or tried, key=lambda twin: twin.harm)  # a small distortion is better than an empty trace
     if best.level != build.level:
         best.notes += (
             f'With detail "{build.level}" the twin had {complaints[0]}, so {_FEWER[best.level]} are recorded.',
@@ -134,13 +135,8 @@ def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
         bounds = dict.fromkeys(twin.layouts, 0) | crowded
         bounded = _twin(recipe, replace(build, blocks_per_sm=_by_kernel(bounds)), stock, buffer)
         twin = min(twin, bounded, key=lambda each: each.harm)
-    if (
-        twin.complaint
-        and build.by_lanes
-        and not build.blocks_per_sm
-        and any(each.by_lanes for each in twin.layouts.values())
-    ):
-        twin = min(twin, _twin(recipe, replace(build, by_lanes=False), stock, buffer), key=lambda each: each.harm)
+    if twin.complaint and build.mode == "timeline" and not (build.frugal or build.blocks_per_sm or build.watch):
+        twin = min(twin, _twin(recipe, replace(build, frugal=True), stock, buffer), key=lambda each: each.harm)
     return twin
 
 
