@@ -203,7 +203,7 @@ class Placer:
 
 
 def _label_first_uses(stretches: list[_Stretch], row: list[Item]) -> None:
-    """A load into registers does not block. The first range to use it waits for the data, at no statement of its own."""
+    """A load into registers does not block. The first range to use it waits for the data."""
     loading: set[str] = set()
     for stretch in sorted(stretches, key=lambda each: each.first):
         if stretch.site.op != "loop":
