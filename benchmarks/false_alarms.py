@@ -64,11 +64,13 @@ def slowdowns(built, delays, device, seconds):
 
 
 def calibrate(built, device):
-    """The delay that slows the kernel by `SLOWDOWN`: a coarse ladder, then a fine one around its answer."""
+    """The delay that slows the kernel by `SLOWDOWN`: a coarse ladder, then fine ones until one brackets it."""
     delays = [2**power for power in range(5, 16)]
-    for seconds in (0.2, 0.6):
+    for attempt, seconds in enumerate((0.2, 0.6, 0.4, 0.4, 0.4)):
         rising = np.maximum.accumulate(slowdowns(built, delays, device, seconds))
         delay = float(np.interp(SLOWDOWN, rising, delays))
+        if attempt and rising[0] < SLOWDOWN < rising[-1]:
+            break
         delays = sorted({round(delay * factor) for factor in (0.6, 0.8, 0.9, 1, 1.1, 1.25, 1.6)})
     return round(delay)
 
