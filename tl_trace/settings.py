@@ -29,7 +29,7 @@ class Limits:
 class Settings:
     threshold: float = 0.02
     confidence: float = 0.99
-    noise_floor: float = 0.003  # assumed; benchmarks/false_alarms.py measures it
+    noise_floor: float = 0.003  # benchmarks/false_alarms.py measures it
     rounds: int = 3
     baselines: str = "kernel_baselines"
     kernels: Mapping[str, Limits] = field(default_factory=dict)

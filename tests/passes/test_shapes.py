@@ -1,5 +1,6 @@
 """One test for each shape of kernel."""
 
+import pytest
 import tilelang.language as T
 
 from tests.passes.lowering import lower, sites, story, twin
@@ -162,3 +163,30 @@ def test_sameness_notices_a_changed_line():
     assert differences(lower(main), traced.replace("  __tl_finish", "  __syncthreads();\n  __tl_finish")) == [
         "+__syncthreads();"
     ]
+
+
+@pytest.mark.parametrize(
+    "tail, expected",
+    [
+        (False, "all< if for >all finish else for >all finish"),
+        (True, "all< if for else for >all finish"),
+    ],
+)
+def test_each_writer_closes_its_ranges_and_finishes_once(tail, expected):
+    @T.prim_func
+    def main(A: T.Tensor((256,), "float32"), n: T.int32):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            with T.trace("all"):
+                if tx < 128:
+                    for _ in T.serial(n):
+                        A[tx] *= 3
+                else:
+                    for _ in T.serial(n):
+                        A[tx] += 5
+                if tail:
+                    A[tx] -= 1
+
+    source, layout = twin(main)
+    landmarks = {"if": r"^if \(.*threadIdx", "else": r"^} else", "for": "^for", "finish": "__tl_finish"}
+    assert story(source, layout, landmarks) == expected
