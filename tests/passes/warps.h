@@ -1,0 +1,79 @@
+// Stands in for passes/target_cuda.h: each thread of a block is a thread of the host.
+// A thread's clock moves only in spend() and at a block barrier, so every range has a known length.
+#include <algorithm>
+#include <barrier>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#define __global__
+#define __shared__
+#define __align__(bytes)
+#define __launch_bounds__(...)
+#define __TL_FUNCTION static inline
+#define __TL_WARP 32u
+#define __TL_THREAD threadIdx.x
+#define __tl_block() blockIdx.x
+
+using uchar = unsigned char;
+using u64 = unsigned long long;
+struct Index { unsigned x, y, z; };
+static thread_local Index threadIdx;
+static Index blockIdx;
+static thread_local u64 cycles;
+static std::deque<std::barrier<>> barriers;  // the block's, then each warp's
+static std::vector<u64> posted;              // a word for each thread to show the others
+static std::mutex memory;
+
+static void spend(int count) { cycles += count; }
+namespace tl { using ::spend; }
+
+static void __tl_warp_sync() { barriers[1 + threadIdx.x / 32].arrive_and_wait(); }
+
+static void __syncthreads() {
+  posted[threadIdx.x] = cycles;
+  barriers[0].arrive_and_wait();
+  cycles = *std::max_element(posted.begin(), posted.end());
+  barriers[0].arrive_and_wait();
+}
+
+static unsigned __tl_from_first_lane(unsigned value) {
+  posted[threadIdx.x] = value;
+  __tl_warp_sync();
+  value = posted[threadIdx.x / 32 * 32];
+  __tl_warp_sync();
+  return value;
+}
+
+static u64 __tl_now() { return cycles; }
+static u64 __tl_timer(u64 now) { return now; }
+static unsigned __tl_sm() { return blockIdx.x; }
+static unsigned __tl_choose(unsigned a, unsigned b, unsigned yes, unsigned no) { return a == b ? yes : no; }
+static void __tl_copy_out(long long to, const void* from, unsigned records) { std::memcpy((void*)to, from, records * 16); }
+
+static void __tl_put(bool on, long long at, unsigned a, unsigned b, unsigned c, unsigned d) {
+  unsigned record[] = {a, b, c, d};
+  if (on) __tl_copy_out(at, record, 1);
+}
+
+static void __tl_accumulate(u64* tally, u64 count, u64 total, u64 low, u64 high) {
+  std::lock_guard alone(memory);
+  tally[0] += count, tally[1] += total, tally[2] = std::min(tally[2], low), tally[3] = std::max(tally[3], high);
+}
+
+template <typename Kernel> static void run_blocks(unsigned blocks, unsigned threads, Kernel kernel) {
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    barriers.clear();
+    barriers.emplace_back(threads);
+    for (unsigned warp = 0; warp < threads / 32; ++warp) barriers.emplace_back(32);
+    posted.assign(threads, 0);
+    std::vector<std::jthread> all;
+    for (unsigned thread = 0; thread < threads; ++thread)
+      all.emplace_back([=] {
+        threadIdx.x = thread, cycles = (7ull << 32) - 500;  // just short of a wrap
+        kernel();
+      });
+  }
+}
