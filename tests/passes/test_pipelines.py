@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import pytest
+import tilelang
 import tilelang.language as T
 
 from examples.attention import attention
@@ -206,6 +207,7 @@ def test_a_shared_buffer_counts_from_where_the_kernels_shared_memory_starts():
     assert ours == tilelangs and f"__tl_claim(__tl_block(), {layout.dynamic_shared // 16}," in source
 
 
+@pytest.mark.skipif(tilelang.__version__.startswith("0.1.15"), reason="TileLang 0.1.15 cannot lower it, even untraced")
 def test_an_epilogue_records_no_iteration_that_did_not_run():
     source, layout = twin(scheduled(T.dynamic("steps"), num_stages=3), "sm_80")
     assert "if mma[steps-2]< gemm >mma wait if mma[steps-1]<" in story(
