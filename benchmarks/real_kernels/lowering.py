@@ -1,6 +1,7 @@
 """Lowers each harvested kernel stock and traced, without a GPU, and compares the two."""
 
 import multiprocessing
+import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -61,7 +62,8 @@ def _check(task: tuple[Path, str, str | None]) -> tuple[str, list[str]]:
         return "code differs", changed
     if lost := [str(statement) for layout in layouts for statement in layout.lost]:
         return "ranges lost", lost
-    if len(layouts) != stock.count("__launch_bounds__") or not all(layout.sites for layout in layouts):
+    kernels = re.findall(r'^extern "C" __global__.*\{$', stock, re.MULTILINE)
+    if len(layouts) != len(kernels) or not all(layout.sites for layout in layouts):
         return "no ranges", [f"sites in each kernel: {[len(layout.sites) for layout in layouts]}"]
     return GOOD, []
 
