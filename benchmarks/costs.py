@@ -11,7 +11,7 @@ import tilelang.language as T
 import torch
 
 import tl_trace
-from benchmarks.slowdown import launcher
+from benchmarks.slowdown import edges_in, launcher
 from examples.attention import attention
 from tl_trace import assembling
 from tl_trace.recording import collecting
@@ -118,9 +118,7 @@ def decoding() -> None:
                 start = time.perf_counter()
             trace.report(io.StringIO())
             totals.append(time.perf_counter() - start)
-        data = trace.data
-        edges = {"range": 2, "wait": 2, "instant": 1, "arrive": 1, "copy": 0}
-        count = sum(edges[site.kind] * len(data.spans["site"][data.rows_of(at)]) for at, site in enumerate(data.sites))
+        count = edges_in(trace)
         rate = count / statistics.median(seconds[-5:]) / 1e6
         print(
             f"attention, {detail}: {count} begins and ends, {rate:.0f} million a second; "

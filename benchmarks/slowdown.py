@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 from typing import Any
 
+import numpy as np
 import tilelang
 import torch
 
@@ -15,6 +16,7 @@ from benchmarks.timing import Variant, interleaved, slowdown
 from examples.attention import FAST_MATH, attention
 from examples.gemm import gemm
 from examples.roles import roles
+from tl_trace.analysis.summary import MOMENTS
 from tl_trace.options import Options
 from tl_trace.recording.interception import intercepting
 from tl_trace.recording.session import Session
@@ -52,6 +54,13 @@ def traced(launch: Callable[[], Any], **options: Any) -> Variant:
     with around():
         launch()
     return Variant(launch, around)
+
+
+def edges_in(trace: tl_trace.Trace) -> int:
+    """Its begins, ends and instants: what other profilers call records."""
+    data = trace.data
+    edges = [1 if site.kind in MOMENTS else 2 * (site.kind != "copy") for site in data.sites]
+    return int(np.array(edges)[data.totals["site"]] @ data.totals["count"])
 
 
 def _warm_cache(case: str, way: str) -> None:

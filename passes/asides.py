@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tl_trace.passes import ir
-from tl_trace.passes.instances import Finder, row_of, twin_branches
+from tl_trace.passes.instances import Finder, bodies_of, leaves_in, row_of, twin_branches
 from tl_trace.passes.origins import Anchor, Aside, Occurrence
 from tl_trace.passes.tracking import Tracker
 from tl_trace.passes.tree import Node
@@ -36,12 +36,12 @@ def restore(root: Node, tracker: Tracker) -> list[tuple[Node, Occurrence]]:
                 group = twin_branches(row, at)
                 done.update(group)
                 around = outside + [each.of for each in found if each.first <= at <= each.last]
-                for body in item.node.bodies if len(group) == 1 else [[n for each in group for n in each.bodies[0]]]:
+                for body in bodies_of(group):
                     visit(body, around)
         for instance in found:
             anchor, edge = instance.of, row[instance.last if instance.of.after else instance.first]
             host = edge.tail if anchor.after else edge.head
-            leaves = (leaf for item in row[instance.first : instance.last + 1] for leaf in item.node.leaves())
+            leaves = leaves_in(row, instance.first, instance.last)
             beside = next(leaf.occurrence for leaf in leaves if leaf.occurrence is not None and not leaf.aside)
             assert host.parent is not None
             body = next(body for body in host.parent.bodies if host in body)

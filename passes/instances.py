@@ -48,6 +48,10 @@ def row_of(nodes: Iterable[Node], opens: Callable[[Node], bool]) -> list[Item]:
     return row
 
 
+def leaves_in(row: Sequence[Item], first: int, last: int) -> list[Node]:
+    return [leaf for item in row[first : last + 1] for leaf in item.node.leaves()]
+
+
 def twin_branches(row: Sequence[Item], at: int) -> list[Node]:
     """The `if` at this place and those right after it that are parts of the same one, split by the compiler."""
     first = row[at].node
@@ -60,6 +64,11 @@ def twin_branches(row: Sequence[Item], at: int) -> list[Node]:
             elif node.occurrence is not None or node.bodies or node.is_wait:
                 break
     return group
+
+
+def bodies_of(twins: list[Node]) -> list[list[Node]]:
+    """The bodies of one statement; or of several twin branches, taken as one."""
+    return twins[0].bodies if len(twins) == 1 else [[node for each in twins for node in each.bodies[0]]]
 
 
 def _same_test(a: Node, b: Node) -> bool:

@@ -11,7 +11,7 @@ from tl_trace.model import Site
 from tl_trace.passes import instructions, ir, phases
 from tl_trace.passes.barriers import Barriers
 from tl_trace.passes.build import Build
-from tl_trace.passes.instances import Finder, Item, row_of, twin_branches
+from tl_trace.passes.instances import Finder, Item, bodies_of, leaves_in, row_of, twin_branches
 from tl_trace.passes.origins import Range
 from tl_trace.passes.placeholders import Marker
 from tl_trace.passes.tree import Mark, Node, Spot
@@ -80,7 +80,7 @@ class Placer:
                 if any(at < each.first <= last or at <= each.last < last for each in stretches):
                     group = [node]
                 done.update(group)
-                for body in node.bodies if len(group) == 1 else [[n for each in group for n in each.bodies[0]]]:
+                for body in bodies_of(group):
                     self._place(body, [*around, None] if node.kind == "loop" else around)
             for stretch in [each for each in reversed(around[len(outside) :]) if each and each.last == at]:
                 self._mark(item.tail.after, stretch.spot, "end", item.tail)
@@ -90,7 +90,7 @@ class Placer:
         """Outer ones first, where two start and end together."""
         found = []
         for instance in self._finder.instances(row, (each.range for each in outside)):
-            leaves = [leaf for item in row[instance.first : instance.last + 1] for leaf in item.node.leaves()]
+            leaves = leaves_in(row, instance.first, instance.last)
             found.append(
                 _Stretch(
                     self._range_site(instance.of, leaves, row[instance.first].head),
@@ -123,7 +123,7 @@ class Placer:
         return self._with_contents(site, leaves, head)
 
     def _phase_site(self, phase: phases.Phase, row: list[Item]) -> Site:
-        leaves = [leaf for item in row[phase.first : phase.last + 1] for leaf in item.node.leaves()]
+        leaves = leaves_in(row, phase.first, phase.last)
         origin = phase.origin
         place = {"file": origin.file, "line": origin.line} if origin else self._barriers.place_of(phase.leaves[0])
         return self._with_contents(Site("", phase.name, automatic=True, **place), leaves, row[phase.first].head)
@@ -178,7 +178,7 @@ class Placer:
         marker = stretch.range.marker
         if marker.payload is None:
             return None
-        leaves = (leaf for item in row[stretch.first : stretch.last + 1] for leaf in item.node.leaves())
+        leaves = leaves_in(row, stretch.first, stretch.last)
         occurrence = next(leaf.occurrence for leaf in leaves if leaf.occurrence is not None)
         return self._values.at(row[stretch.first].head, occurrence, marker.payload, marker)
 
@@ -207,13 +207,13 @@ def _label_first_uses(stretches: list[_Stretch], row: list[Item]) -> None:
     loading: set[str] = set()
     for stretch in sorted(stretches, key=lambda each: each.first):
         if stretch.site.op != "loop":
-            leaves = [leaf for item in row[stretch.first : stretch.last + 1] for leaf in item.node.leaves()]
-            reads = {name for work in phases.works_of(leaves) for name in work.uses}
+            works = phases.works_of(leaves_in(row, stretch.first, stretch.last))
+            reads = {name for work in works for name in work.uses}
             if reads & loading and not stretch.site.issue_only:
                 stretch.site = replace(stretch.site, includes_waits=True)
             loading -= reads
             if stretch.site.issue_only:
-                loading |= {name for work in phases.works_of(leaves) if work.into_registers for name in work.writes}
+                loading |= {name for work in works if work.into_registers for name in work.writes}
 
 
 def _marker_site(marker: Marker) -> Site:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tl_trace.model import Array
+from tl_trace.model import Array, starts_of_runs
 
 _OWN_RATE = 500  # ticks that an SM must span to get a rate of its own
 _GOOD_RATE = 100  # ticks that give a rate to one percent
@@ -83,7 +83,7 @@ def fit(readings: Readings, nominal_ghz: float) -> Fit:
     rate = np.where(span >= _GOOD_RATE * tick, measured, np.clip(expected, measured - doubt, measured + doubt))
     rate = np.where(sm_line.span >= _OWN_RATE * tick, _ratio(sm_line.xy, sm_line.xx), rate[launch_of_unit])[unit]
 
-    first = np.flatnonzero(np.diff(readings.block, prepend=-1))
+    first = starts_of_runs(readings.block)
     block = readings.block
     zero = np.minimum.reduceat(np.where(sound, readings.cycles[:, 0], np.iinfo(np.int64).max), first)[block]
     zero = np.where(zero == np.iinfo(np.int64).max, readings.cycles[:, 0], zero)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tl_trace.model import Array, Columns, TraceData
+from tl_trace.model import Array, Columns, TraceData, starts_of_runs
 
 LONGEST = 2**60  # in cycles or nanoseconds; sums of a few still fit in 64 bits
 DEEPEST = 200  # ranges within ranges
@@ -82,7 +82,7 @@ def _check_rows(data: TraceData, noun: str, rows: Columns, longest: float) -> No
     if not len(rows):
         return
     _within(f"a {noun}'s length", rows["cycles"], 0, longest)
-    first = np.flatnonzero(np.r_[True, (site[1:] != site[:-1]) | (writer[1:] != writer[:-1])])
+    first = starts_of_runs(site, writer)
     site, writer = site[first], writer[first]
     _within(f"a {noun}'s site", site, 0, len(data.sites))
     _within(f"a {noun}'s writer", writer, 0, len(data.writers))

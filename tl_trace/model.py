@@ -274,3 +274,12 @@ class TraceData:
         ns *= cycles
         ns += self.writers["origin_ns"][writer]
         return np.rint(ns, out=ns).astype(np.int64)
+
+
+def starts_of_runs(*keys: Array) -> Array:
+    """The first row, and each in which a key differs from the row before."""
+    changes = np.zeros(len(keys[0]), bool)
+    changes[:1] = True
+    for key in keys:
+        changes[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(changes)

@@ -8,8 +8,10 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from tl_trace.errors import OptionError
-from tl_trace.model import Kernel
+from tl_trace.model import Array, Kernel
 
 CHOICES = {"detail": ("auto", "markers", "ops"), "mode": ("timeline", "stats"), "buffer": ("global", "shared")}
 ENDLESS = 1 << 62
@@ -52,6 +54,15 @@ class Options:
         names = [kernel.label, kernel.name, kernel.function, *kernel.function.split("."), *files]
         names += [f"{file}:{kernel.line}" for file in files]
         return not self.kernels or any(fnmatchcase(name, glob) for name in names for glob in self.kernels)
+
+
+def selects(selection: Selection, values: Array) -> Array:
+    """A flag for each value. An empty selection takes all."""
+    chosen = np.full(len(values), not selection)
+    for indices in selection:
+        start, stop, step = (min(bound, ENDLESS) for bound in (indices.start, indices.stop, indices.step))
+        chosen |= (values >= start) & (values < stop) & ((values - start) % step == 0)
+    return chosen
 
 
 def _choice(name: str, value: Any) -> str:

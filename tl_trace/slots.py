@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tl_trace.model import Array
-from tl_trace.options import Selection
+from tl_trace.options import Selection, selects
 from tl_trace.records import HEADER_RECORDS, RECORD_BYTES, RECORD_WORDS, Layout
 
 
@@ -81,11 +81,7 @@ def read(buffer: Array, launches: list[Launch], chosen: Selection) -> Slots:
     row, rank = np.divmod(slot, spread([plan.writers for plan in plans]))
     block = spread([plan.blocks.start for plan in plans]) + row * spread([plan.blocks.step for plan in plans])
     seal = buffer[start + 2]
-    kept = seal[:, 0] == spread([each.stamp for each in launches])
-    if chosen:
-        kept &= np.any(
-            [(block >= r.start) & (block < r.stop) & ((block - r.start) % r.step == 0) for r in chosen], axis=0
-        )
+    kept = (seal[:, 0] == spread([each.stamp for each in launches])) & selects(chosen, block)
     start, seal = start[kept], seal[kept].astype(np.int64)
     clocks = buffer.view(np.int64)[start[:, None] + [0, 1]]
     capacity = spread([plan.capacity for plan in plans])[kept]

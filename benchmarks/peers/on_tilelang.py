@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import tilelang
 import tilelang.language as T
 import torch
@@ -58,7 +57,7 @@ def ours(case: Case) -> Steps:
         result.remarks += [f"{way}: {remark}" for remark in (kernel.untraced_reason, *kernel.notes) if remark]
         if len(launches) and launches["traced_blocks"][0] == launches["blocks"][0] and not launches["dropped"][0]:
             variants[way] = slowdown.traced(untraced.launch, **slowdown.WAYS[way])
-            result.records[way] = _records(trace)
+            result.records[way] = slowdown.edges_in(trace)
         else:
             result.remarks.append(f"{way}: not timed, as it did not record all of every block")
     torch.cuda.synchronize()
@@ -70,14 +69,8 @@ def ours(case: Case) -> Steps:
             torch.cuda.synchronize()
             start = time.perf_counter()
         seconds = time.perf_counter() - start
-        result.records_a_second = _records(trace) / seconds
+        result.records_a_second = slowdown.edges_in(trace) / seconds
     return result
-
-
-def _records(trace: tl_trace.Trace) -> int:
-    data = trace.data
-    edges = [1 if site.kind in ("instant", "arrive") else 2 * (site.kind != "copy") for site in data.sites]
-    return int(np.array(edges)[data.totals["site"]] @ data.totals["count"])
 
 
 def tileops(case: Case) -> Steps:

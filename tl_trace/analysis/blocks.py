@@ -3,7 +3,7 @@
 import numpy as np
 
 from tl_trace.analysis.summary import Sample, rows_between
-from tl_trace.model import Array, TraceData
+from tl_trace.model import Array, TraceData, starts_of_runs
 
 
 class Blocks:
@@ -15,7 +15,7 @@ class Blocks:
         self.grid = grid_of(data, launch)
         rows = rows_between(data.writers["launch"], launch, launch + 1)
         writers = data.writers.take(rows)
-        first = np.flatnonzero(np.diff(writers["block"], prepend=-1))
+        first = starts_of_runs(writers["block"])
         self._bounds = rows.start + np.append(first, len(writers))
         start = writers["origin_ns"] + writers["start"] * writers["ns_per_cycle"]
         self.index: Array = writers["block"][first]

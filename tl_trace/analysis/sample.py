@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tl_trace.analysis.wording import counted
-from tl_trace.model import Array, TraceData
-from tl_trace.options import ENDLESS, Options, Selection
+from tl_trace.model import Array, TraceData, starts_of_runs
+from tl_trace.options import ENDLESS, Options, selects
 
 BATCH_SPANS = 2**16
 
@@ -16,7 +16,7 @@ class Blocks:
 
     def __init__(self, data: TraceData, run_starts: Array) -> None:
         writers, spans = data.writers, data.spans
-        first = _starts_of_runs(writers["launch"], writers["block"])
+        first = starts_of_runs(writers["launch"], writers["block"])
         self.of_writer = np.repeat(np.arange(len(first)), np.diff(first, append=len(writers)))
         self.launch, self.number, self.sm = (writers[name][first] for name in ("launch", "block", "sm"))
         self.dropped = np.add.reduceat(writers["dropped"], first)
@@ -41,10 +41,10 @@ class Sample:
 
     def __init__(self, data: TraceData, options: Options, limit: int) -> None:
         self.data = data
-        self._run_starts = _starts_of_runs(data.spans["site"], data.spans["writer"])
+        self._run_starts = starts_of_runs(data.spans["site"], data.spans["writer"])
         self.blocks = blocks = Blocks(data, self._run_starts)
         launches = _selected_launches(data, options)
-        selected = launches[blocks.launch] & _selects(options.blocks, blocks.number)
+        selected = launches[blocks.launch] & selects(options.blocks, blocks.number)
         self.is_filtered = not selected.all()
         self._longest = ENDLESS
         detailed = np.flatnonzero(selected)
@@ -69,13 +69,13 @@ class Sample:
         launch, sm = blocks.launch[chosen], blocks.sm[chosen]
         kernel = self.data.launches["kernel"][launch]
         by_length = np.lexsort((blocks.start_ns[chosen] - blocks.end_ns[chosen], launch))
-        slowest = by_length[_starts_of_runs(launch[by_length])]
+        slowest = by_length[starts_of_runs(launch[by_length])]
         slow_sm = np.zeros(len(self.data.launches), sm.dtype)
         slow_sm[launch[slowest]] = sm[slowest]
         turn = np.where(sm == slow_sm[launch], -1, sm)
         turn[slowest] = -2
         order = np.lexsort((blocks.start_ns[chosen], turn, -launch, kernel))
-        chosen, first = chosen[order], _starts_of_runs(kernel[order])
+        chosen, first = chosen[order], starts_of_runs(kernel[order])
         cost, counts = np.maximum(blocks.spans[chosen], 1), np.diff(first, append=len(chosen))
 
         share = max(limit // len(first), 1)
@@ -140,29 +140,13 @@ def grouped(keys: Array) -> dict[int, Array]:
     """The places of each key that is not negative, by rising key."""
     places = np.flatnonzero(keys >= 0)
     places = places[np.argsort(keys[places], kind="stable")]
-    first = _starts_of_runs(keys[places])
+    first = starts_of_runs(keys[places])
     return dict(zip(keys[places[first]].tolist(), np.split(places, first[1:]), strict=False))
-
-
-def _starts_of_runs(*keys: Array) -> Array:
-    changes = np.zeros(len(keys[0]), bool)
-    changes[:1] = True
-    for key in keys:
-        changes[1:] |= key[1:] != key[:-1]
-    return np.flatnonzero(changes)
-
-
-def _selects(selection: Selection, values: Array) -> Array:
-    chosen = np.full(len(values), not selection)
-    for indices in selection:
-        start, stop, step = (min(bound, ENDLESS) for bound in (indices.start, indices.stop, indices.step))
-        chosen |= (values >= start) & (values < stop) & ((values - start) % step == 0)
-    return chosen
 
 
 def _selected_launches(data: TraceData, options: Options) -> Array:
     wanted = np.array([options.wants_kernel(kernel) for kernel in data.kernels], bool)
-    return wanted[data.launches["kernel"]] & _selects(options.launches, data.launches["index"])
+    return wanted[data.launches["kernel"]] & selects(options.launches, data.launches["index"])
 
 
 def _gaps(data: TraceData) -> list[str]:

@@ -22,6 +22,7 @@ import pyarrow as pa
 
 from tl_trace import links, tables
 from tl_trace.analysis.sample import BATCH_SPANS, Sample, grouped
+from tl_trace.analysis.summary import MOMENTS
 from tl_trace.analysis.wording import printable
 from tl_trace.model import Array, Site, TraceData
 
@@ -299,7 +300,7 @@ class _Rows:
 
     def __init__(self, data: TraceData, tracks: Tracks) -> None:
         self._tracks, self._sites, self._warp = tracks, data.sites, data.writers["warp"]
-        self._instant = np.array([s.kind in ("instant", "arrive") for s in data.sites], bool)
+        self._instant = np.array([s.kind in MOMENTS for s in data.sites], bool)
         self._nested = np.array([s.nested for s in data.sites], bool)
         self._depth = np.array([self._depth_of(site) for site in data.sites], np.int64)
         firsts: dict[tuple[int, str, str], int] = {}  # sites of one name share a row
