@@ -1,17 +1,19 @@
 """`capture`, `profile` and `instrument`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tl_trace.errors import OptionError, TraceError
+from tl_trace.host_clock import with_host
 from tl_trace.options import Options
 from tl_trace.passes.build import Build
-from tl_trace.recording import devices, host_timeline
+from tl_trace.recording import devices
 from tl_trace.recording.collecting import collect
+from tl_trace.recording.host_timeline import HostTimeline
 from tl_trace.recording.interception import intercepting
 from tl_trace.recording.profiling import Profiling
 from tl_trace.recording.session import Session
@@ -64,14 +66,13 @@ def recording(session: Session, whole_program: bool = False) -> Iterator[Trace]:
     """Whatever ends the block, the trace holds what was recorded until then."""
     if torch.cuda.is_initialized() and devices.is_capturing():
         raise TraceError("a CUDA graph is being captured; put capture() around that and the graph's replays")
-    trace = Trace()
+    trace, host = Trace(), HostTimeline(session.notes)
     with intercepting(session, whole_program):
-        profiler = host_timeline.start() if session.options.host else None
         try:
-            yield trace
+            with host.recording() if session.options.host else nullcontext():  # it ends before our own copies
+                yield trace
         finally:
-            events = host_timeline.stop(profiler) if profiler is not None else []  # before our own copies
-            trace._data = host_timeline.added_to(collect(session), events)
+            trace._data = with_host(collect(session), host.events)
             if session.outer is not None:
                 session.outer.inner = trace
 

@@ -110,6 +110,7 @@ class Run:
     flushed_l2: bool = False
     rank: int | None = None
     origin_ns: int = 0  # the global timer at `start_ns` 0
+    host_uncertainty_ns: float | None = None  # of the host's timeline against the launches
     version: str = ""  # of tl_trace
     tilelang: str = ""
     stopped: str = ""  # why the run was cut short: a hang or a device fault; see `TraceData.positions`

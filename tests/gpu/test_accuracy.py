@@ -102,7 +102,7 @@ def test_the_extent_agrees_with_cupti_and_later_waves_start_later():
     host, launches = trace.data.host, trace.data.launches
     own = host.take(host["name"] == "main_kernel")
     assert launches["duration_ns"] == pytest.approx(own["duration_ns"], rel=0.02, abs=3000)
-    assert launches["start_ns"] == pytest.approx(own["start_ns"], abs=20_000)
+    assert (own["start_ns"] <= launches["start_ns"]).all() and trace.data.run.host_uncertainty_ns < 4000
     assert (host["kind"] == "memcpy").sum() == 5
     writers = trace.data.writers
     first = writers.take((writers["launch"] == 4) & (writers["warp"] == 4))

@@ -36,12 +36,12 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
             _open.append(entry)
             undo.callback(_open.remove, entry)
             for owner, name, replacement in _replacements(session):
-                undo.enter_context(_patched(owner, name, replacement))
+                undo.enter_context(patched(owner, name, replacement))
         yield
 
 
 @contextmanager
-def _patched(owner: type, name: str, replacement: Any) -> Iterator[None]:
+def patched(owner: type, name: str, replacement: Any) -> Iterator[None]:
     before = vars(owner).get(name)
     setattr(owner, name, replacement)
     try:

@@ -71,7 +71,7 @@ def _trace(trace: TraceReport, width: int) -> Iterator[Part]:
     if len(kernels) > 1 or any(kernel.analysis is None for kernel in kernels) and not run.stopped:
         yield from _ranking(kernels, width)
     yield from _troubles(trace)
-    yield from _host(trace.host) if trace.host else ()
+    yield from _host(trace.host, trace.run.host_uncertainty_ns) if trace.host else ()
     for kernel in kernels:
         yield from KernelOutline(kernel, kernel.analysis, run, width).parts() if kernel.analysis else ()
 
@@ -120,7 +120,7 @@ def _ranking(kernels: Sequence[KernelReport], width: int) -> Iterator[Part]:
         yield say(f"Not shown in full: {counted(left, 'traced kernel')}. Ask with `--kernels` or `--top`.", "dim")
 
 
-def _host(host: HostSplit) -> Iterator[Part]:
+def _host(host: HostSplit, uncertainty_ns: float | None) -> Iterator[Part]:
     yield Heading("Kernels, copies and idle gaps", aside=f"over {duration(host.duration_ns)}")
 
     def row(name: str, ns: int, count: str, style: str) -> list[Cell]:
@@ -129,6 +129,8 @@ def _host(host: HostSplit) -> Iterator[Part]:
 
     split = [("kernels", host.kernel_ns, "green"), ("copies", host.copy_ns, "blue"), ("idle", host.idle_ns, "yellow")]
     yield Grid(["<the GPU runs", "time", "share", ""], [row(name, ns, "", style) for name, ns, style in split])
+    if uncertainty_ns is not None:
+        yield say(f"This timeline meets the traced launches to within ±{duration(uncertainty_ns)}.", "dim")
     yield Heading("The longest", 3)
     rows = [row(_shortened(work.name), work.total_ns, f"{work.count:,}", "cyan") for work in host.longest]
     yield Grid(["<kernel or copy", "time", "share", "", "count"], rows)
