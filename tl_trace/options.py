@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tl_trace.analysis.wording import place
 from tl_trace.errors import OptionError
 from tl_trace.model import Array, Kernel
 
@@ -50,10 +51,12 @@ class Options:
         return options
 
     def wants_kernel(self, kernel: Kernel) -> bool:
-        files = kernel.file, os.path.basename(kernel.file)
+        """Whether one of `kernels` is one of the kernel's names, or matches one as a glob."""
+        files = kernel.file, os.path.basename(kernel.file), place(kernel.file, 0)
         names = [kernel.label, kernel.name, kernel.function, *kernel.function.split("."), *files]
         names += [f"{file}:{kernel.line}" for file in files]
-        return not self.kernels or any(fnmatchcase(name, glob) for name in names for glob in self.kernels)
+        matches = (glob == name or fnmatchcase(name, glob) for name in names for glob in self.kernels)
+        return not self.kernels or any(matches)
 
 
 def selects(selection: Selection, values: Array) -> Array:
