@@ -3,12 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any, BinaryIO
-
-from rich.console import Console
-from rich.progress import Progress
 
 from tl_trace.analysis.sample import Sample
 from tl_trace.analysis.tracks import Layout, Slices, Track, Tracks, extent
@@ -39,17 +37,29 @@ def export(
         raise OptionError("no traced block matches the kernels, launches and blocks given; the report lists them")
     titles = _titles(traces)
     notes = [[printable(note) for note in sample.notes()] for sample in samples]
-    total, console = sum(sample.span_count for sample in samples), Console(stderr=True)
-    is_quiet = total < _QUIET_SPANS or not (console.is_terminal or console.is_jupyter)
-    with replacing(path) as file, Progress(console=console, transient=True, disable=is_quiet) as progress:
-        task = progress.add_task(f"Writing {total:,} spans", total=total)
+    with replacing(path) as file, _progress(sum(sample.span_count for sample in samples)) as advance:
         if format == "csv":
-            _write_table(samples, titles, notes, file, lambda count: progress.advance(task, count))
+            _write_table(samples, titles, notes, file, advance)
         else:
-            _write_timeline(format, samples, titles, notes, file, lambda count: progress.advance(task, count))
+            _write_timeline(format, samples, titles, notes, file, advance)
     for title, own in zip(titles, notes, strict=True):
         for note in own:
             print(f"tl-trace: {title}: {note}" if len(traces) > 1 else f"tl-trace: {note}", file=sys.stderr)
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[_Advance]:
+    """A bar for a long export in a terminal or a notebook. Other exports do not pay for importing `rich`."""
+    if total < _QUIET_SPANS or not ((sys.stderr and sys.stderr.isatty()) or "IPython" in sys.modules):
+        yield lambda count: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress:
+        task = progress.add_task(f"Writing {total:,} spans", total=total)
+        yield lambda count: progress.advance(task, count)
 
 
 def _format(path: PathLike) -> str:

@@ -10,7 +10,7 @@ from tests.files.trace_processor import TraceProcessor
 from tests.files.traces import NAMES, UNPRINTABLE, random_trace
 from tests.synthetic import Writer, build, pipeline
 from tl_trace import Trace, cli, exporting, links, storage
-from tl_trace.analysis import sample
+from tl_trace.analysis import sample, tracks
 from tl_trace.analysis.wording import printable
 from tl_trace.errors import OptionError
 from tl_trace.model import HOST, SPANS, Columns, Kernel, Run, Site, TraceData
@@ -102,6 +102,30 @@ def test_slices_carry_payload_and_source_line(viewed):
         (None, np.inf if viewed.format == "pftrace" else "inf", None),
         (None, None, None),
     ]
+
+
+def test_payloads_of_every_width_stay_exact(viewed):
+    payloads = [sign * (2**bits + near) for bits in range(63) for near in (-1, 0, 1) for sign in (1, -1)]
+    spans = [(0, 2 * turn, 2, payload) for turn, payload in enumerate(payloads)]
+    query = viewed(build([Site("main", "i", payload="int")], [Writer(0, 0, "main", 1000, spans)]))
+    assert query(f"select arg('payload') p from slice s where {SPAN} order by ts") == [(p,) for p in payloads]
+
+
+def test_a_range_without_a_name_is_drawn(viewed):
+    query = viewed(build([Site("main", "")], [Writer(0, 0, "main", 10, [(0, 0, 4)])], [Kernel("", roles=("main",))]))
+    assert query(f"select dur from slice where {SPAN}") == [(2,)]
+
+
+@pytest.mark.parametrize("longest", [1, 5, 100])
+@pytest.mark.parametrize("unit", [1, 2**40, 2**55])
+def test_each_interval_takes_the_lowest_free_lane(longest, unit):
+    group, start, length = np.random.default_rng(0).integers(0, [4, 100, longest + 1], (500, 3)).T
+    start, end = start * unit, (start + length) * unit
+    found, busy_until = tracks.lanes(group, start, end), {}
+    for row in np.lexsort((end, start, group)):
+        lane = next(lane for lane in range(500) if busy_until.get((group[row], lane), 0) <= start[row])
+        busy_until[group[row], lane] = end[row]
+        assert found[row] == lane
 
 
 def test_a_range_of_the_same_extent_as_its_parent_lies_inside_it(viewed):
@@ -249,6 +273,20 @@ def test_options_select_a_part(tmp_path):
     rows = csv_rows(tmp_path, pipeline(launches=3), flags=flags)
     assert {(row["launch"], row["block"]) for row in rows} == {("1", "0"), ("1", "2"), ("1", "3")}
     assert "selection: 240 of 960 spans" in rows[0]["note"]
+
+
+def test_a_label_selects_its_kernel_even_with_brackets(tmp_path):
+    Trace(named(["gemm[64]"])).export(tmp_path / "a.csv", kernels="gemm[64]")
+    assert "gemm[64]" in (tmp_path / "a.csv").read_text("utf-8")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(exporting, "_QUIET_SPANS", 100)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    Trace(pipeline()).export(tmp_path / "a.pftrace")
+    assert ("Writing 320 spans" in capsys.readouterr().err) == is_terminal
 
 
 def test_host_events_share_the_axis_of_the_spans(viewed):

@@ -11,14 +11,15 @@
 Viewers take a track for a stack, and silently change the durations of slices that cross. So none cross here.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tl_trace import links, tables
 from tl_trace.analysis.sample import BATCH_SPANS, Sample, grouped
@@ -81,26 +82,60 @@ class Tracks:
         return new
 
 
+def _lexsort(keys: tuple[Array, ...]) -> Array:
+    """`np.lexsort` of integers, but faster: a pass sorts numbers that hold as many keys as fit, above a row's place."""
+    places = np.arange(len(keys[0]))
+    if not len(places):
+        return places
+    order, place_bits = None, len(places).bit_length()
+    lows = [int(key.min()) for key in keys]
+    fields = [(key, low, (int(key.max()) - low).bit_length()) for key, low in zip(keys, lows, strict=True)]
+    if place_bits + max(bits for _, _, bits in fields) > 63:
+        return np.lexsort(keys)
+    while fields:
+        numbers, used = np.zeros(len(places), np.int64), place_bits
+        while fields and used + fields[0][2] <= 63:
+            key, low, bits = fields.pop(0)
+            numbers |= np.subtract(key, low, dtype=np.int64) << used
+            used += bits
+        numbers = (numbers if order is None else numbers[order]) | places
+        numbers.sort()
+        numbers &= (1 << place_bits) - 1
+        order = numbers if order is None else order[numbers]
+    return places if order is None else order
+
+
 def lanes(group: Array, start: Array, end: Array) -> Array:
     """For each interval, the lowest lane of its group that is free when it starts."""
-    order = np.lexsort((end, start, group))
+    order = _lexsort((end, start, group))
     same = group[order[1:]] == group[order[:-1]]
     crowded = group[order[1:][same & (start[order[1:]] < end[order[:-1]])]]
     order = order[np.isin(group[order], crowded)]  # the other groups need only lane 0
-    found: list[int] = []
-    busy: list[tuple[int, int]] = []
-    free: list[int] = []
-    current = None
-    for key, begins, ends in zip(group[order].tolist(), start[order].tolist(), end[order].tolist(), strict=True):
-        if key != current:
-            current, busy, free = key, [], []
-        while busy and busy[0][0] <= begins:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        found.append(heapq.heappop(free) if free else len(busy))
-        heapq.heappush(busy, (ends, found[-1]))
+    count = len(order)
+    # Each interval's first possible successor in a lane. After a group's last comes the first of the next group.
+    moments = _lexsort((np.r_[end[order], start[order]], np.tile(group[order], 2)))
+    successor, is_end = np.empty(count, np.int64), moments < count
+    successor[moments[is_end]] = np.flatnonzero(is_end) - np.arange(count)
     lane = np.zeros(len(group), np.int64)
-    lane[order] = found
+    lane[order] = _chains(np.maximum(successor, np.arange(1, count + 1)).tolist())
     return lane
+
+
+def _chains(successor: list[int]) -> list[int]:
+    """Numbers the chains that start at the first free item, and go on to the first free one from each successor."""
+    count = len(successor)
+    chain, onward = [0] * count, list(range(count + 1))  # a free item points to itself, a taken one further on
+    number = item = 0
+    for _ in range(count):
+        while True:
+            while (further := onward[item]) != item:
+                onward[item] = item = onward[further]
+            if item < count:
+                break
+            number, item = number + 1, 0
+        chain[item], onward[item] = number, item + 1
+        item = successor[item]
+    return chain
 
 
 def event_order(track: Array, start: Array, end: Array, instant: Array, depth: Array) -> Array:
@@ -108,17 +143,16 @@ def event_order(track: Array, start: Array, end: Array, instant: Array, depth: A
 
     Instants come first, so that one in a slice's last nanosecond lies inside it.
     """
-    track, depth = (keys.astype(np.min_scalar_type(int(keys.max(initial=0)))) for keys in (track, depth))  # radix sorts
     rows = np.flatnonzero(~instant)
     length = (end - start)[rows]
-    order = np.lexsort((depth[rows], np.where(length, -length, np.iinfo(np.int64).min), start[rows], track[rows]))
+    order = _lexsort((depth[rows], -length, length != 0, start[rows], track[rows]))
     rows, is_empty = rows[order], length[order] == 0
     # The sort is stable, so in one nanosecond: ends, innermost first, then begins, an empty slice's with its end.
     begins = rows.repeat(1 + is_empty)
     begins[np.flatnonzero(is_empty) + np.arange(1, is_empty.sum() + 1)] = ~rows[is_empty]
     events = np.r_[~rows[~is_empty][::-1], begins]
     own = np.where(events < 0, ~events, events)
-    order = np.lexsort((np.where(events < 0, end[own], start[own]), track[own]))
+    order = _lexsort((np.where(events < 0, end[own], start[own]), track[own]))
     return np.r_[np.flatnonzero(instant), events[order]]
 
 
@@ -126,11 +160,9 @@ def _crossing(events: Array, instant: Array) -> Array:
     """Marks slices that end at another depth than they began. Where there are none, all nest."""
     events = events[instant.sum() :]
     begins = events >= 0
-    depth = np.cumsum(np.where(begins, 1, -1))
-    change = np.zeros(len(instant), np.int64)
-    change[events[begins]] = depth[begins] - 1
-    change[~events[~begins]] -= depth[~begins]
-    return change != 0
+    depth = np.zeros(2 * len(instant), np.int32)  # begins from the front, and ends from the back
+    depth[events] = np.cumsum(begins.view(np.int8) * 2 - 1, dtype=np.int32) - begins
+    return (depth != depth[::-1])[: len(instant)]
 
 
 def _texts(texts: Any, index: Array | None = None) -> pa.DictionaryArray:
@@ -214,7 +246,7 @@ class Layout:
     def _blocks(self) -> Iterator[Slices]:
         sample, blocks, data = self._sample, self._sample.blocks, self._data
         drawn = np.flatnonzero(sample.outlined)
-        drawn = drawn[np.lexsort((blocks.end_ns[drawn], blocks.start_ns[drawn]))]
+        drawn = drawn[_lexsort((blocks.end_ns[drawn], blocks.start_ns[drawn]))]
         sm = blocks.sm[drawn]
         slot = lanes(sm, blocks.start_ns[drawn], blocks.end_ns[drawn])
         places, place = _distinct(sm, slot)
@@ -226,12 +258,11 @@ class Layout:
         for first in range(0, len(drawn), BATCH_SPANS):
             own = drawn[first : first + BATCH_SPANS]
             launch = blocks.launch[own]
-            facts = (values[own].tolist() for values in (blocks.number, blocks.dropped, sample.has_spans))
             yield self._plain(
                 self._group[own],
                 blocks.start_ns[own],
                 blocks.end_ns[own],
-                _texts(map(_block_name, *facts)),
+                _block_names(blocks.number[own], blocks.dropped[own], sample.has_spans[own]),
                 "block",
                 kernel=_texts([k.label for k in data.kernels], data.launches["kernel"][launch]),
                 launch=pa.array(data.launches["launch"][launch]),
@@ -274,7 +305,6 @@ def _with_arrows(slices: Slices, sources: Array, waits: Array) -> Slices:
     count, instants = len(slices.track), int(slices.instant.sum())
     waits, landing = np.unique(waits, return_inverse=True)
     added = np.arange(count, count + len(waits))
-    own = pa.array(np.arange(count + len(waits)), mask=np.arange(count + len(waits)) >= count)
     names, kinds = slices.name.dictionary.to_pylist(), slices.category.dictionary.to_pylist()
     name = slices.name.indices.to_numpy()
     return replace(
@@ -285,14 +315,24 @@ def _with_arrows(slices: Slices, sources: Array, waits: Array) -> Slices:
         instant=np.r_[slices.instant, np.ones(len(waits), bool)],
         name=_texts(names + [f"end of {text}" for text in names], np.r_[name, name[waits] + len(names)]),
         category=_texts([*kinds, "arrow"], np.r_[slices.category.indices.to_numpy(), np.full(len(waits), len(kinds))]),
-        args={key: values.take(own) for key, values in slices.args.items()},
+        args={key: _with_nulls(values, len(waits)) for key, values in slices.args.items()},
         events=np.r_[slices.events[:instants], added, slices.events[instants:]],
         arrows=(sources, added[landing]),
     )
 
 
-def _block_name(number: int, dropped: int, has_spans: bool) -> str:
-    return f"block {number}" + (f" ({dropped:,} dropped)" if dropped else "") + ("" if has_spans else " (not sampled)")
+def _with_nulls(values: pa.Array, count: int) -> pa.Array:
+    if pa.types.is_dictionary(values.type):  # joining two of these would merge their dictionaries, which is slow
+        return pa.DictionaryArray.from_arrays(_with_nulls(values.indices, count), values.dictionary, safe=False)
+    return pa.concat_arrays([values, pa.nulls(count, values.type)])
+
+
+def _block_names(number: Array, dropped: Array, has_spans: Array) -> pa.DictionaryArray:
+    counts, count = np.unique(dropped, return_inverse=True)
+    losses = [f" ({n:,} dropped)" if n else "" for n in counts.tolist()]
+    remarks = pa.array([loss + rest for loss in losses for rest in (" (not sampled)", "")], pa.string())
+    pieces = pa.array(number).cast(pa.string()), remarks.take(2 * count + has_spans)
+    return pc.binary_join_element_wise("block ", *pieces, "").dictionary_encode()
 
 
 class _Rows:
@@ -308,6 +348,7 @@ class _Rows:
         kernel = data.launches["kernel"][data.writers["launch"]]
         kinds, _ = _distinct(kernel, data.writers["role"], self._warp)
         self._warps = Counter((kernel, data.kernels[kernel].roles[role]) for kernel, role, _ in kinds)
+        self._track = cache(self._new_track)
 
     def _depth_of(self, site: Site) -> int:
         return 0 if site.parent < 0 else 1 + self._depth_of(self._sites[site.parent])
@@ -328,7 +369,7 @@ class _Rows:
                 return track, instant, events
             aside |= crossing
 
-    def _track(self, group: int, warp: int, index: int, row: int) -> int:
+    def _new_track(self, group: int, warp: int, index: int, row: int) -> int:
         site = self._sites[index]
         name = site.role + (f" (warp {warp})" if self._warps[site.kernel, site.role] > 1 else "")
         if row != _TREE:
@@ -339,5 +380,7 @@ class _Rows:
 def _distinct(*columns: Array) -> tuple[list[tuple[int, ...]], Array]:
     """The distinct rows of these columns of small numbers, and each row's place among them."""
     shape = [int(column.max(initial=0)) + 1 for column in columns]
-    keys, places = np.unique(np.ravel_multi_index(columns, shape), return_inverse=True)
-    return list(zip(*(column.tolist() for column in np.unravel_index(keys, shape)), strict=True)), places
+    hashed = pa.array(np.ravel_multi_index(columns, shape)).dictionary_encode()
+    keys, places = np.unique(hashed.dictionary.to_numpy(), return_inverse=True)
+    rows = zip(*(column.tolist() for column in np.unravel_index(keys, shape)), strict=True)
+    return list(rows), places.take(hashed.indices.to_numpy())

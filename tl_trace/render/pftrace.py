@@ -1,10 +1,11 @@
 """Perfetto's native format.
 
-The `perfetto` package builds the packets that declare tracks and names. Its messages take microseconds each, so
-events are encoded a column at a time instead, with the field numbers that the package's schema gives.
+The `perfetto` package builds the packets that declare tracks. Its messages take microseconds each, so events and
+their texts are encoded a column at a time instead, with the field numbers that the package's schema gives.
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     DebugAnnotation,
+    InternedData,
     Trace,
     TracePacket,
     TrackDescriptor,
@@ -20,10 +22,13 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 
 from tl_trace.analysis.tracks import Slices, Track
 from tl_trace.model import Array
-from tl_trace.render.bulk import contents, gather, join, optional, pick, windows
+from tl_trace.render.bulk import Word, constant, contents, fused, join, packed, windows
 
 _VARINT, _FIXED64, _NESTED = 0, 1, 2  # protobuf's wire types
+# For a varint of each size, the bits that say that another byte follows.
+_CONTINUED = np.array([int.from_bytes(b"\x80" * (size - 1), "little") for size in range(10)], np.uint64)
 _SEQUENCE = 1
+_SHARED = TracePacket(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=TracePacket.SEQ_NEEDS_INCREMENTAL_STATE)
 
 
 def write(batches: Iterable[tuple[list[Track], Slices]], file: BinaryIO) -> None:
@@ -51,92 +56,114 @@ def _declare(descriptor: Any, track: Track) -> None:
 
 
 def _packets(slices: Slices, events: Array, interned: Any, first_arrow: int) -> pa.Array:
-    opens = events >= 0
-    opened, closed = events[opens], ~events[~opens]
-    closing = TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString()
-    ends = _varints(slices.track[closed], closing + _tag(TrackEvent, "track_uuid", _VARINT))
-    order = np.where(opens, np.cumsum(opens), len(opened) + np.cumsum(~opens)) - 1
-    bodies = pa.concat_arrays([_begins(slices, opened, interned, first_arrow), ends]).take(order)
-    time = _number(TracePacket, "timestamp", np.r_[slices.start[opened], slices.end[closed]][order])
-    flags = TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
-    shared = TracePacket(trusted_packet_sequence_id=_SEQUENCE, sequence_flags=flags).SerializeToString()
-    return join(*_nested(Trace, "packet", time, *_nested(TracePacket, "track_event", bodies, prefix=shared)))
+    """A row per event. A slice can have any number of arrows, so each is a row of its own that continues its event."""
+    opens, closes = np.flatnonzero(events >= 0), np.flatnonzero(events < 0)
+    opened, closed = events[opens], ~events[closes]
+    arrows, places, following = [], [opens, closes], np.zeros(len(opened), np.int64)
+    for field, (own, numbers) in zip(("flow_ids", "terminating_flow_ids"), slices.arrows_at(opened), strict=True):
+        arrows.append(_fixed(TrackEvent, field, first_arrow + numbers))
+        places.append(opens[own])
+        following += np.bincount(own, minlength=len(opened)) * _size(arrows[-1])
+    begins = _packet(slices.start[opened], _begin(slices, opened, interned), following)
+    closing = constant(TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString())
+    ends = _packet(slices.end[closed], closing + _number(TrackEvent, "track_uuid", slices.track[closed]))
+    return packed([begins, ends, *arrows], np.argsort(np.concatenate(places), kind="stable"))
 
 
-def _begins(slices: Slices, rows: Array, interned: Any, first_arrow: int) -> pa.Array:
+def _packet(time: Array, event: list[Word], following: Array | int = 0) -> list[Word]:
+    fields = _number(TracePacket, "timestamp", time) + constant(_SHARED.SerializeToString())
+    return _nested(Trace, "packet", fields + _nested(TracePacket, "track_event", event, following), following)
+
+
+def _begin(slices: Slices, rows: Array, interned: Any) -> list[Word]:
     kind = np.where(slices.instant[rows], TrackEvent.TYPE_INSTANT, TrackEvent.TYPE_SLICE_BEGIN)
-    args = {name: values.take(rows) for name, values in slices.args.items()}
-    arrows = zip(("flow_ids", "terminating_flow_ids"), slices.arrows_at(rows), strict=True)
-    return join(
-        _number(TrackEvent, "type", kind),
-        _number(TrackEvent, "track_uuid", slices.track[rows]),
-        _text(TrackEvent, "name_iid", slices.name.take(rows), interned.event_names),
-        _text(TrackEvent, "category_iids", slices.category.take(rows), interned.event_categories),
-        *(_annotation(name, values, interned) for name, values in args.items() if values.null_count < len(rows)),
-        *(gather(_fixed(TrackEvent, field, first_arrow + ids), own, len(rows)) for field, (own, ids) in arrows),
-    )
+    words = _number(TrackEvent, "type", kind) + _number(TrackEvent, "track_uuid", slices.track[rows])
+    for field, texts, table in (
+        ("name_iid", slices.name, "event_names"),
+        ("category_iids", slices.category, "event_categories"),
+    ):
+        iids = _intern(interned, table, "name", texts.dictionary) + _numbers(texts.indices, rows)
+        words += _where_valid(_number(TrackEvent, field, iids), texts, rows)
+    for name, values in slices.args.items():
+        if values.null_count < len(values):
+            key = interned.debug_annotation_names.add(iid=len(interned.debug_annotation_names) + 1, name=name).iid
+            annotation = constant(DebugAnnotation(name_iid=key).SerializeToString()) + _value(values, rows, interned)
+            words += _where_valid(_nested(TrackEvent, "debug_annotations", annotation), values, rows)
+    return words
 
 
-def _annotation(name: str, values: pa.Array, interned: Any) -> pa.Array:
-    """A debug annotation for each row that has a value."""
-    key = interned.debug_annotation_names.add(iid=len(interned.debug_annotation_names) + 1, name=name).iid
+def _value(values: pa.Array, rows: Array, interned: Any) -> list[Word]:
+    if pa.types.is_dictionary(values.type):
+        first = _intern(interned, "debug_annotation_string_values", "str", values.dictionary)
+        return _number(DebugAnnotation, "string_value_iid", first + _numbers(values.indices, rows))
     if pa.types.is_floating(values.type):
-        value = _fixed(DebugAnnotation, "double_value", values.cast(pa.float64()).fill_null(0).to_numpy())
-        rows = pc.if_else(values.is_valid(), value, None)
-        distinct, index = rows, pa.array(np.arange(len(rows)))
-    else:  # most columns have few distinct values, so only those are encoded
-        values = values.dictionary_encode()
-        distinct, index = values.dictionary, values.indices
-        if pa.types.is_string(distinct.type):
-            table = interned.debug_annotation_string_values
-            iids = [table.add(iid=len(table) + 1, str=text.encode()).iid for text in distinct.to_pylist()]
-            distinct = _number(DebugAnnotation, "string_value_iid", np.array(iids))
-        else:
-            field = "bool_value" if pa.types.is_boolean(distinct.type) else "int_value"
-            distinct = _number(DebugAnnotation, field, distinct.cast(pa.int64()).to_numpy())
-    annotation = join(DebugAnnotation(name_iid=key).SerializeToString(), distinct)
-    return pick(optional(join(*_nested(TrackEvent, "debug_annotations", annotation))), index)
+        with np.errstate(invalid="ignore"):  # a payload can be a signalling NaN
+            return _fixed(DebugAnnotation, "double_value", _numbers(values, rows).astype(np.float64))
+    field = "bool_value" if pa.types.is_boolean(values.type) else "int_value"
+    return _number(DebugAnnotation, field, _numbers(values, rows))
 
 
-def _text(message: Any, field: str, texts: pa.DictionaryArray, table: Any) -> pa.Array:
-    iids = [table.add(iid=len(table) + 1, name=text).iid for text in texts.dictionary.to_pylist()]
-    return pick(_number(message, field, np.array(iids, np.int64)), texts.indices)
+def _intern(interned: Any, table: str, field: str, texts: pa.Array) -> int:
+    """Appends texts to a table, and gives the number of the first."""
+    first, entry = len(getattr(interned, table)) + 1, type(getattr(InternedData(), table).add())
+    sizes = pc.binary_length(texts).to_numpy()
+    fields = _number(entry, "iid", first + np.arange(len(texts))) + _nested(entry, field, [], sizes)
+    heads = packed([_nested(InternedData, table, fields, sizes)], np.arange(len(texts)))
+    interned.MergeFromString(contents(join(heads, texts)).to_pybytes())
+    return first
 
 
-def _tag(message: Any, field: str, wire_type: int) -> bytes:
-    return _varints(np.array([message.DESCRIPTOR.fields_by_name[field].number << 3 | wire_type]))[0].as_py()
+def _numbers(values: pa.Array, rows: Array) -> Array:
+    """`values[rows]`, with anything in place of a null."""
+    bare = pa.Array.from_buffers(values.type, len(values), [None, values.buffers()[1]], offset=values.offset)
+    return bare.to_numpy(zero_copy_only=False).take(rows)
 
 
-def _number(message: Any, field: str, values: Array) -> pa.Array:
-    return _varints(values, _tag(message, field, _VARINT))
+def _where_valid(words: list[Word], values: pa.Array, rows: Array) -> list[Word]:
+    """Empty where `values[rows]` is null."""
+    if not values.null_count:
+        return words
+    valid = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")[values.offset :].take(rows)
+    return [Word(word.bits * valid, word.size * valid, word.widest) for word in fused(words)]
 
 
-def _fixed(message: Any, field: str, values: Array) -> pa.Array:
-    raw = pa.Array.from_buffers(pa.binary(8), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
-    return join(_tag(message, field, _FIXED64), raw)
+@cache
+def _tag(message: Any, field: str, wire_type: int) -> list[Word]:
+    return _varint(np.array([message.DESCRIPTOR.fields_by_name[field].number << 3 | wire_type]))
 
 
-def _nested(message: Any, field: str, *pieces: pa.Array, prefix: bytes = b"") -> list[pa.Array]:
-    """The pieces of a field that holds a message: its tag and length, then those of the message."""
-    lengths = sum(pc.binary_length(piece).fill_null(0).to_numpy() for piece in pieces)
-    return [_varints(np.asarray(lengths), prefix + _tag(message, field, _NESTED)), *pieces]
+def _number(message: Any, field: str, values: Array) -> list[Word]:
+    return _tag(message, field, _VARINT) + _varint(values)
 
 
-def _varints(values: Array, prefix: bytes = b"") -> pa.Array:
-    """`prefix`, then seven bits a byte, low bits first, with the top bit set on all bytes but the last."""
-    rest = values.astype(np.int64).view(np.uint64)
-    width = max(-(-int(rest.max(initial=0)).bit_length() // 7), 1)
-    cells = np.empty((len(rest), len(prefix) + width), np.uint8)
-    used = np.ones(cells.shape, bool)
-    cells[:, : len(prefix)] = list(prefix)
-    lengths = np.full(len(rest), len(prefix) + 1, np.int32)
-    for column in range(len(prefix), cells.shape[1] - 1):
-        more = rest > 0x7F
-        cells[:, column] = rest.astype(np.uint8) & 0x7F | more.view(np.uint8) << 7
-        used[:, column + 1] = more
-        lengths += more
-        rest = rest >> np.uint64(7)
-    cells[:, -1] = rest
-    offsets = np.zeros(len(rest) + 1, np.int32)
-    np.cumsum(lengths, out=offsets[1:])
-    return pa.Array.from_buffers(pa.binary(), len(rest), [None, pa.py_buffer(offsets), pa.py_buffer(cells[used])])
+def _fixed(message: Any, field: str, values: Array) -> list[Word]:
+    return [*_tag(message, field, _FIXED64), Word(values.view(np.uint64), np.full(1, 8, np.uint8), 8)]
+
+
+def _nested(message: Any, field: str, words: list[Word], following: Array | int = 0) -> list[Word]:
+    """A field that holds `words` and the `following` bytes: its tag and length, then the words."""
+    words = fused(words)
+    return _tag(message, field, _NESTED) + _varint(_size(words) + following) + words
+
+
+def _size(words: list[Word]) -> Array:
+    return sum((word.size for word in words), np.zeros(1, np.int16))
+
+
+def _varint(values: Array) -> list[Word]:
+    """Seven bits a byte, low bits first, with the top bit set on all bytes but the last."""
+    values = values.astype(np.int64, copy=False).view(np.uint64)
+    low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
+    if high >> 56:  # more than a word holds
+        rest = values >> np.uint64(56)
+        more, (last,) = rest != 0, _varint(rest)
+        (first,) = _varint(values & np.uint64(2**56 - 1))
+        whole = Word(first.bits | more * _CONTINUED[9], np.maximum(first.size, more * np.uint8(8)), 8)
+        return [whole, Word(last.bits, last.size * more, last.widest)]
+    narrowest, widest = (max(-(-bound.bit_length() // 7), 1) for bound in (low, high))
+    bits, size = values, np.full(1, narrowest, np.uint8)
+    for byte in range(1, widest):
+        bits = bits + (bits & np.uint64(2**64 - 2 ** (8 * byte - 1)))  # moves the higher groups up by a bit
+        if byte >= narrowest:
+            size = size + (values >= np.uint64(2 ** (7 * byte)))
+    return [Word(bits | _CONTINUED.take(size) if widest > 1 else bits, size, widest)]
