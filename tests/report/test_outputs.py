@@ -22,6 +22,7 @@ from tl_trace.analysis.ranks import Slowest
 from tl_trace.cli import main
 from tl_trace.errors import OptionError
 from tl_trace.model import HOST, Columns, Kernel, Position, Resources, Run, Site, TraceData
+from tl_trace.options import Options
 from tl_trace.reporting import FORMATS
 
 NAMES = ["[bold]", "</script>", "=1+1", "a|b", "注意力", "*a*_b_`c`", ":smile:", "[a](b)", "&amp;", "a\\"]
@@ -119,6 +120,16 @@ def test_kernels_are_ranked_by_their_time_over_all_launches():
 def test_narrowing_to_one_kernel(options):
     report = printed(program(), **options)
     assert "in rare" in report and "in often" not in report
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["rare[0]", "gemm_*", "Ops.matmul", "matmul", "Ops", "ops.py", "ops.py:40", "/src/ops.py", "*/src/*.py:40"],
+)
+def test_a_pattern_selects_the_same_kernels_as_in_a_capture(pattern):
+    data = with_kernel(program(), label="rare[0]", name="gemm_0", function="Ops.matmul", file="/src/ops.py", line=40)
+    captured = [kernel.label for kernel in data.kernels if Options.parse(kernels=pattern).wants_kernel(kernel)]
+    assert [kernel["label"] for kernel in as_json(data, kernels=pattern)["kernels"]] == captured == ["rare[0]"]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from tl_trace.analysis.summary import Role, RoleTime, Sample, median, rows_betwe
 from tl_trace.analysis.verdict import Verdict, limiting_role, verdict_of
 from tl_trace.analysis.waits import Wait, waits_of
 from tl_trace.analysis.waves import Gpu, gpu_of
-from tl_trace.analysis.wording import place
 from tl_trace.errors import OptionError
 from tl_trace.model import Array, Kernel, Resources, Run, TraceData
+from tl_trace.options import Options
 
 
 @dataclass(frozen=True)
@@ -127,12 +126,9 @@ def _chosen_launches(data: TraceData, number: int | None) -> tuple[Array, Sample
 
 
 def _chosen_kernels(data: TraceData, request: Request, launches: list[Array]) -> list[int]:
-    def wanted(kernel: Kernel) -> bool:
-        names = kernel.label, kernel.name, kernel.function, place(kernel.file, kernel.line)
-        return any(glob == name or fnmatchcase(name, glob) for name in names for glob in request.kernels)
-
+    wanted = Options(kernels=request.kernels).wants_kernel
     there = [index for index, rows in enumerate(launches) if len(rows) or request.launch is None]
-    chosen = [index for index in there if not request.kernels or wanted(data.kernels[index])]
+    chosen = [index for index in there if wanted(data.kernels[index])]
     if request.kernels and not chosen:
         labels = _some(repr(data.kernels[index].label) for index in there)
         raise OptionError(f"no kernel matches {', '.join(map(repr, request.kernels))}; this trace has {labels}")
