@@ -16,7 +16,7 @@ from examples.attention import attention
 from tl_trace import assembling
 from tl_trace.recording import collecting
 
-TURNS = 2000
+TURNS = 2048
 
 
 def marked_loop(markers: int, work: int) -> Any:
@@ -36,7 +36,7 @@ def marked_loop(markers: int, work: int) -> Any:
                 x = T.alloc_local((1,), "float32")
                 x[0] = X[T.get_thread_binding()]
                 start = T.alloc_var("int64", init=T.call_extern("int64", "clock64"))
-                for _ in T.unroll(TURNS, unroll_factor=1):
+                for _ in T.serial(TURNS):
                     turn(x, a, marked)
                 Cycles[0] = T.call_extern("int64", "clock64") - start
                 X[T.get_thread_binding()] = x[0]

@@ -8,6 +8,7 @@ A store at each mark would sit between a wait and its MMA, where it costs twenty
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tvm import tirx
@@ -16,14 +17,15 @@ from tl_trace import records
 from tl_trace.passes import instructions, ir
 from tl_trace.passes.build import Build
 from tl_trace.passes.endings import FINISH
+from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Mark, Node
-from tl_trace.records import Event, Value
+from tl_trace.records import Batch, Event, Value
 
 _MOST_HELD = 12
 _MOST_HELD_WHEN_TIGHT = 6  # in a role that has given most of its registers away; half of that when frugal
 _TIGHT_REGISTERS = 40
 _LAST_WORDS = "thread_return", FINISH
-_MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
+MAY_TAKE_LINES = tirx.Min, tirx.Max, tirx.Select, tirx.FloorDiv, tirx.FloorMod, tirx.Call
 _LONG_WORK = 1024  # statements; values are not held across a loop of more
 
 
@@ -39,22 +41,32 @@ class Held:
     fresh: int | None = None  # a reading that no statement has followed
     recent: int | None = None  # one that only brief statements have followed
     lanes: int | None = None  # if each lane keeps one iteration's batch: where its number and the turn are held
+    by_writer: bool = False  # ... and the marks at hand are not met by all lanes
+    last_words: list[ir.Stmt] = field(default_factory=list)  # hand what the writer read alone to the turn's lane
+    can_wait: Callable[[ir.Expr], bool] = lambda value: False  # whether a value need not be taken until it is stored
+    waiting: list[tuple[int, ir.Expr]] = field(default_factory=list)  # such values, and their places
+
+    @property
+    def records(self) -> int:
+        return -(-len(self.values) // records.VALUES_PER_RECORD)
 
     @property
     def top(self) -> int:
         """The first place that a batch inside this one may use."""
-        return self.base + (len(self.values) if self.lanes is None else _MOST_HELD)
+        return self.base + (len(self.values) if self.lanes is None else 2 * _MOST_HELD)
 
 
 class Batcher:
     """Subclasses say what storing a batch means."""
 
-    def __init__(self, root: Node, build: Build) -> None:
-        self.root, self._watch = root, build.watch
+    def __init__(self, root: Node, build: Build, threads: Threads) -> None:
+        self.root, self.threads, self._watch = root, threads, build.watch
+        self._automatic = build.level != "markers"
+        self.batches: list[Batch] = []  # those that the decoder will meet
         self._most_when_tight = _MOST_HELD_WHEN_TIGHT // (2 if build.frugal else 1)
         self.most_values = 1
         self.claim = ir.helper("placeholder")  # stands where the writer must find its slot
-        self._claimed = False
+        self.claimed = False
         self._endings = itertools.count()
         self.stored: Counter[tuple[Node, int]] = Counter()  # records per pass through each body
         # Statements whose bodies get recording code.
@@ -74,8 +86,16 @@ class Batcher:
 
     def compound(self, node: Node, base: int) -> list[ir.Stmt]:
         """A loop or a branch with marks in it. The places below `base` are taken."""
-        bodies = [ir.sequence(self._closed_body(node, side, base)) for side in range(len(node.bodies))]
-        return [ir.rebuilt(node.stmt, bodies)]
+        claim = [] if node.parts_for_good else self.claim_once()
+        claimed, bodies = self.claimed, []
+        for side in range(len(node.bodies)):
+            self.claimed = claimed
+            bodies.append(ir.sequence(self._closed_body(node, side, base)))
+        return [*claim, ir.rebuilt(node.stmt, bodies)]
+
+    def puts_off_claim(self, node: Node) -> bool:
+        """Whether writers find their slots inside this statement, each at its own best time."""
+        return node.parts_for_good and all(self.threads.by_whole_warps(body[0]) for body in node.bodies)
 
     def statements(self) -> list[ir.Stmt]:
         return self._closed_body(self.root, 0, 0)
@@ -90,10 +110,9 @@ class Batcher:
         out: list[ir.Stmt] = []
         for node in owner.bodies[side]:
             begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
-            if node.kind != "scope" and (
-                self._is_opened(node) or self.needs_empty_hands(node) or node.may_take_seconds
-            ):
-                self._claim_slot(out)
+            busy = self.is_opened(node) or self.needs_empty_hands(node) or node.may_take_seconds
+            if busy and node.kind != "scope" and (held.values or node.before or not self.puts_off_claim(node)):
+                out += self.claim_once()
             if (
                 held.lanes is None
                 and len(held.values) >= self.most_held(node)
@@ -101,6 +120,8 @@ class Batcher:
             ):
                 self._flush(held, (owner, side), out)
             self._marks(node.before, held, out)
+            if node.op in _LAST_WORDS:
+                out.append(ir.helper("stop"))
             if self.needs_empty_hands(node):
                 self._flush(held, (owner, side), out)
             if node.op in _LAST_WORDS:
@@ -110,13 +131,13 @@ class Batcher:
                 out.append(ir.helper("after_barrier"))
             self._marks(node.after, held, out)
             if any(mark.spot.site.op == "load" for mark in node.after):
-                self._claim_slot(out)
+                out += self.claim_once()
         return out
 
     def _statement(self, node: Node, held: Held) -> list[ir.Stmt]:
         if node.stmt is None:
             return []
-        if not self._is_opened(node):
+        if not self.is_opened(node):
             timed = [leaf for leaf in node.leaves() if not leaf.is_free]
             if timed or node.kind == "loop":
                 brief = node.kind != "loop" and all(leaf.op in instructions.BRIEF for leaf in timed)
@@ -148,8 +169,10 @@ class Batcher:
 
     def _marks(self, marks: list[Mark], held: Held, out: list[ir.Stmt]) -> None:
         for mark in marks:
+            held.by_writer = held.lanes is not None and not self.threads.by_whole_warps(mark.node)
             payload = self.payload(held, mark.payload, out)
-            clock = held.recent if mark.spot.site.automatic and mark.edge != "end" else held.fresh
+            loosely = mark.edge != "end" and (mark.spot.site.automatic or (mark.edge == "begin" and self._automatic))
+            clock = held.recent if loosely else held.fresh
             empty = mark.edge == "end" and any(e.spot == mark.spot.index and e.clock == clock for e in held.events)
             if clock is None or empty or (held.values[clock] == "narrow" and is_wide(mark.node)):
                 kind: Value = "wide" if is_wide(mark.node) else "narrow"
@@ -165,30 +188,36 @@ class Batcher:
         wide = kind == "wide" or (kind == "data" and value.dtype == "int64")
         how = "hold_wide" if wide else "hold_float" if value.dtype == "float32" else "hold"
         place = len(held.values)
-        stmt = ir.helper(how, held.base + place, value)
-        if held.lanes is not None:
+        stmts = [ir.helper(how, held.base + place, value)]
+        if kind == "data" and held.can_wait(value):
+            stmts = []
+            held.waiting.append((held.base + place, value))
+        elif held.by_writer:
+            stmts = [ir.helper(how, spare := held.base + _MOST_HELD + place, value)]
+            held.last_words.append(ir.helper("hand_to_turn", held.base + place, spare, held.lanes))
+            self.most_values = max(self.most_values, spare + 2)
+        elif held.lanes is not None:
             bits = ir.helper_value("uint32", "bits", value) if value.dtype == "float32" else value
-            stmt = ir.helper("hold_in_turn", held.base + place, bits, held.lanes)
-        involved = kind == "data" and ir.find(value, _MAY_TAKE_LINES)
-        out += ir.aside(stmt) if involved else [stmt]
+            stmts = [ir.helper("hold_in_turn", held.base + place, bits, held.lanes)]
+        involved = kind == "data" and ir.find(value, MAY_TAKE_LINES)
+        out += ir.aside(ir.sequence(stmts)) if involved else stmts
         held.values += [kind, "data"] if wide else [kind]
         self.most_values = max(self.most_values, held.base + len(held.values))
         return place
 
     def _flush(self, held: Held, body: tuple[Node, int], out: list[ir.Stmt]) -> None:
-        self._claim_slot(out)
         if held.values:
-            self.stored[body] += -(-len(held.values) // records.VALUES_PER_RECORD)
+            out += self.claim_once()
+            self.stored[body] += held.records
             out += self.store(held)
             vars(held).update(vars(Held(held.base)))
 
-    def _claim_slot(self, out: list[ir.Stmt]) -> None:
+    def claim_once(self) -> list[ir.Stmt]:
         """Finding its slot takes a writer some 200 cycles, so it waits until a load is under way, if it can."""
-        if not self._claimed:
-            self._claimed = True
-            out.append(self.claim)
+        claimed, self.claimed = self.claimed, True
+        return [] if claimed else [self.claim]
 
-    def _is_opened(self, node: Node) -> bool:
+    def is_opened(self, node: Node) -> bool:
         inside = (leaf for child in node.children for leaf in child.walk())
         return (
             node in self.opened

@@ -68,7 +68,10 @@ class _Launches:
         if len(indices) != 1:
             raise TwinError(f"{name} has no statement left that came from its source")
         root = _where_blocks_start(top)
-        block = ir.helper_value("uint32", "block")
+        axes = (node.stmt for node in top.walk() if getattr(node.stmt, "attr_key", "") == "thread_extent")
+        extents = {str(axis.node.thread_tag): axis.value for axis in axes}
+        flat = [ir.constant(extents.get(f"blockIdx.{axis}", tirx.const(1))) == 1 for axis in "yz"]
+        block = ir.helper_value("uint32", "block", *(int(not each) for each in flat))
         frame = kernel.Frame(top, root, indices.pop(), name, block, warp_size, arguments)
         recorded = kernel.record(frame, self._build, self._tracker, values)
         fields = [tirx.Var(f"tl_trace_{field}", "int64") for field in records.LAUNCH_FIELDS]
@@ -78,9 +81,6 @@ class _Launches:
         if recorded.layout.launch_shared:
             body = _with_shared(body, recorded.layout.launch_shared)
 
-        extents = {
-            str(s.node.thread_tag): s.value for s in ir.walk(body) if getattr(s, "attr_key", "") == "thread_extent"
-        }
         bound = {each.stmt.var: each.stmt.value for each in top.walk() if isinstance(each.stmt, tirx.Bind)}
         grid = [ir.inlined(extents.get(f"blockIdx.{axis}", tirx.const(1)), bound) for axis in "xyz"]
         on_host = arguments | {param: arg for arg, param in values.added.items()}

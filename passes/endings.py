@@ -16,6 +16,7 @@ def add_endings(root: Node, writers: list[int]) -> None:
         last = body[-1] if body else None
         if last is not None and forks(last):
             closing, last.after = last.after + closing, []
+            last.parts_for_good = last.kind == "if"
             for inner in last.bodies:
                 end(last, inner, closing)
         else:

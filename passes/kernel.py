@@ -102,7 +102,8 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
             layout = replace(layout, shared_capacity=start[1] - layout.slack, launch_shared=size)
     claim = ir.helper("claim", frame.block, *start, *lanes)
     body = [ir.rewrite(stmt, lambda each: claim if each.same_as(batcher.claim) else None) for stmt in body]
-    opening = [ir.helper("start", batcher.most_values), *[ir.helper("keep", len(spots))] * (build.mode == "stats")]
+    opening = [ir.helper("start", batcher.most_values, *threads.shape)]
+    opening += [ir.helper("keep", len(spots))] * (build.mode == "stats")
     if build.watch:
         opening += [ir.helper("watch", frame.block, *lanes), ir.helper("note", records.STARTED, -1)]
     return Recorded([*opening, *body], layout, needs)

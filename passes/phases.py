@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tl_trace.passes import instructions
+from tl_trace.passes import instructions, ir
 from tl_trace.passes.instances import Item
 from tl_trace.passes.origins import Origin
-from tl_trace.passes.tree import Node
+from tl_trace.passes.tree import Node, declared_before
 from tl_trace.passes.work import Work, name_of_all, op_of_all
 
 _TINY = 8  # statements; less is not worth a clock read
@@ -132,7 +132,15 @@ def _only_clears(phase: Phase) -> bool:
     stores = [leaf.stmt for leaf in phase.leaves if isinstance(leaf.stmt, tirx.BufferStore)]
     in_registers = len(stores) == len(phase.leaves) and all(store.buffer.scope() == "local" for store in stores)
     in_loop = any(outer.kind == "loop" for outer in phase.nodes[0].ancestors())
-    return in_loop and in_registers and all(work.verb == "fill" for work in works_of(phase.leaves))
+    return in_loop and in_registers and all(map(_is_constant, phase.leaves))
+
+
+def _is_constant(leaf: Node) -> bool:
+    assert leaf.stmt is not None
+    bound = {each.stmt.var: each.stmt.value for each in declared_before(leaf) if isinstance(each.stmt, tirx.Bind)}
+    value = ir.inlined(leaf.stmt.value, bound)
+    fills = leaf.origin is not None and leaf.origin.work is not None and leaf.origin.work.verb == "fill"
+    return fills or not ir.find(value, tirx.Var | tirx.BufferLoad)
 
 
 def _same_statement(a: Phase, b: Phase) -> bool:

@@ -45,9 +45,13 @@ __TL_FUNCTION void __tl_put_clocks(bool on, long long at, __tl_clocks read) {
 template <bool WholeWarp>
 __TL_FUNCTION unsigned __tl_take_slot(const __tl_launch& launch, unsigned block, int rank, unsigned writers,
                                       bool writes, __tl_low_clocks start) {
-  unsigned distance = block - (unsigned)launch.first;
-  unsigned row = (unsigned long long)distance * launch.inverse >> 32;
-  bool on = (rank >= 0) & (row < (unsigned)launch.count) & (row * (unsigned)launch.step == distance);
+  unsigned row = block - (unsigned)launch.first;
+  if (__builtin_expect((unsigned)launch.step != 1, 0)) {
+    unsigned distance = row;
+    row = (unsigned long long)distance * (unsigned)launch.inverse >> 32;
+    row = row * (unsigned)launch.step == distance ? row : ~0u;
+  }
+  bool on = (rank >= 0) & (row < (unsigned)launch.count);
   unsigned slot = row * writers + rank;
   if (__builtin_expect(launch.replays != 0, 0)) {
     volatile unsigned* counter = (volatile unsigned*)launch.replays + slot;
@@ -62,8 +66,8 @@ __TL_FUNCTION unsigned __tl_take_slot(const __tl_launch& launch, unsigned block,
   return on ? header + __TL_HEADER_RECORDS : 0;
 }
 
-__TL_FUNCTION void __tl_end_clocks(const __tl_launch& launch, bool on, unsigned first) {
-  __tl_put_clocks(on, __tl_address(launch, first - __TL_HEADER_RECORDS) + __TL_RECORD_BYTES, __tl_both_clocks());
+__TL_FUNCTION void __tl_end_clocks(const __tl_launch& launch, bool on, unsigned first, __tl_clocks end) {
+  __tl_put_clocks(on, __tl_address(launch, first - __TL_HEADER_RECORDS) + __TL_RECORD_BYTES, end);
 }
 
 __TL_FUNCTION void __tl_seal(const __tl_launch& launch, bool on, unsigned first, unsigned count) {
@@ -84,16 +88,36 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 }
 
 #define __tl_open(...) __tl_launch __tl_l = {__VA_ARGS__}
-#define __tl_start(values) \
-  unsigned __tl_v[values]; \
-  __tl_writer __tl_w;      \
+#define __tl_start(values, x, y, z)                  \
+  unsigned __tl_v[values];                           \
+  __tl_writer __tl_w;                                \
+  __tl_clocks __tl_ended;                            \
+  const unsigned __tl_thread = __TL_THREAD(x, y, z); \
   const __tl_low_clocks __tl_started = __tl_narrow(__tl_both_clocks())
+#define __tl_stop() __tl_ended = __tl_both_clocks()
 #define __tl_hold(i, value) __tl_v[i] = (unsigned)(value)
 #define __tl_hold_float(i, value) __tl_v[i] = __tl_bits(value)
 #define __tl_hold_wide(i, value) \
   { unsigned long long __tl_x = (value); __tl_v[i] = __tl_x; __tl_v[i + 1] = __tl_x >> 32; }
 #define __tl_held(i) __tl_v[i]
 #define __tl_wide(i) (__tl_v[i] | (unsigned long long)__tl_v[i + 1] << 32)
+
+// In a loop where lane n keeps the batch of turn n, __tl_v[i] is the lane's number and __tl_v[i + 1] the turn.
+#define __tl_first_lane(i) __tl_v[i] = __tl_thread % __TL_WARP, __tl_v[i + 1] = 0
+#define __tl_next_lane(i) ++__tl_v[i + 1]
+#define __tl_hold_in_turn(at, value, i) __tl_v[at] = __tl_choose(__tl_v[i], __tl_v[i + 1], value, __tl_v[at])
+#define __tl_hand_to_turn(at, from, i) __tl_hold_in_turn(at, __tl_from_first_lane(__tl_v[from]), i)
+#define __tl_lanes_begin(i, records, at_least)                      \
+  if (__builtin_expect(__tl_v[i + 1] >= at_least, at_least == 1)) { \
+    __tl_lanes_open(__tl_v[i], __tl_v[i + 1], records)
+#define __tl_lanes_end(i, records, at_least) __tl_lanes_close(__tl_v[i + 1], records); __tl_v[i + 1] = 0; }
+#define __tl_lanes_from(i, first) const auto __tl_own = (first) + (int)__tl_v[i]
+#define __tl_lanes_until(i, last) __tl_lanes_from(i, (last) - ((int)__tl_v[i + 1] - 1))
+#define __tl_iteration() __tl_own
+
+// These enclose all of a loop's body, and run it for up to a warp's worth of values of the loop's own variable.
+#define __tl_round_begin(i, variable) for (__tl_v[i + 1] = 0;; ++variable) {
+#define __tl_round_end(i, more) if ((++__tl_v[i + 1] == __TL_WARP) | !(more)) break; }
 
 // A warp is held at a block barrier only some cycles after it, and a clock read would slip through before that.
 // The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.
@@ -108,7 +132,7 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 
 // When watching for hangs, each writer of every block keeps its position in host memory.
 #define __tl_watch(block, ...)                                                                       \
-  const int __tl_me = __tl_rank<1>(__tl_team<__VA_ARGS__>(), __TL_THREAD);                            \
+  const int __tl_me = __tl_rank<1>(__tl_team<__VA_ARGS__>(), __tl_thread);                           \
   const long long __tl_at = __tl_me < 0 || !__tl_l.positions ? 0 : __tl_l.positions +                \
       ((long long)(block) * __tl_team<__VA_ARGS__>::size + __tl_me) * __TL_RECORD_BYTES
 #define __tl_note(position, iteration) \

@@ -1,6 +1,6 @@
 // Keeps count, total, minimum and maximum per spot.
-// All lanes of a warp read the same clock. So in a loop, lane n of the writer's warp keeps spot n's tally in its
-// registers, and one update serves all spots of a batch. Other spots go straight to the slot.
+// A loop whose batches are kept in lanes adds them up once a round. In other loops, lane n of the writer's warp keeps
+// spot n's tally in its registers, and one update serves all spots of a batch. Other spots go straight to the slot.
 struct __tl_writer {
   unsigned first, lane;
   bool writes;
@@ -18,10 +18,9 @@ __TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread,
   bool writes = __tl_rank<1>(__tl_team<Threads...>(), thread) >= 0;
   unsigned first = __tl_take_slot<Lanes>(launch, block, rank, sizeof...(Threads), writes, start);
   __tl_writer writer = {first, thread % __TL_WARP, writes && first, 0, 0, ~0u, 0, 0, 0};
-  for (unsigned spot = 0; spot < Spots; ++spot) {
-    long long at = (long long)__tl_tally_of(launch, writer, spot);
-    __tl_put(writer.writes, at, 0, 0, 0, 0);
-    __tl_put(writer.writes, at + __TL_RECORD_BYTES, ~0u, ~0u, 0, 0);
+  for (unsigned some = 0; some < Spots * __TL_TALLY_RECORDS; some += Lanes ? __TL_WARP : 1) {
+    unsigned record = some + (Lanes ? writer.lane : 0), low = record % __TL_TALLY_RECORDS ? ~0u : 0;
+    __tl_put(first && record < Spots * __TL_TALLY_RECORDS, __tl_address(launch, first + record), low, low, 0, 0);
   }
   if (Lanes) __tl_warp_sync();
   return writer;
@@ -42,8 +41,8 @@ __TL_FUNCTION void __tl_add_ended(__tl_writer& writer, unsigned lanes) {
   writer.high = cycles > writer.high ? cycles : writer.high;
 }
 
-__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer) {
-  __tl_end_clocks(launch, writer.writes, writer.first);
+__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer, __tl_clocks end) {
+  __tl_end_clocks(launch, writer.writes, writer.first, end);
   if (writer.first && writer.count)
     __tl_accumulate(__tl_tally_of(launch, writer, writer.lane), writer.count, writer.total, writer.low, writer.high);
   __tl_seal(launch, writer.writes, writer.first, 0);
@@ -51,7 +50,7 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 
 #define __tl_keep(spots) unsigned long long __tl_since[spots + 1]
 #define __tl_claim(block, lanes, spots, ...) \
-  __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __TL_THREAD, block, __tl_started)
+  __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __tl_thread, block, __tl_started)
 #define __tl_enter(spot, i) __tl_since[spot] = __tl_v[i]
 #define __tl_enter_wide(spot, i) __tl_since[spot] = __tl_wide(i)
 #define __tl_elapsed(spot, i) (__tl_v[i] - (unsigned)__tl_since[spot])
@@ -60,4 +59,12 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 #define __tl_from(spot, i) __tl_w.from = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.from)
 #define __tl_until(spot, i) __tl_w.until = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.until)
 #define __tl_tally(lanes) __tl_add_ended(__tl_w, lanes)
-#define __tl_finish() __tl_close(__tl_l, __tl_w)
+#define __tl_finish() __tl_close(__tl_l, __tl_w, __tl_ended)
+
+#define __tl_lanes_open(lane, turns, records)                        \
+  const unsigned __tl_first = __tl_from_first_lane(__tl_w.first);    \
+  const bool __tl_kept = lane < turns
+#define __tl_tally_turns(spot, from, until)                                                                  \
+  __tl_accumulate_warp(__tl_first != 0, __tl_kept, __tl_v[until] - __tl_v[from],                             \
+                       (unsigned long long*)__tl_address(__tl_l, __tl_first + spot * __TL_TALLY_RECORDS))
+#define __tl_lanes_close(turns, records)

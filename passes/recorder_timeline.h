@@ -37,37 +37,31 @@ __TL_FUNCTION void __tl_move_on(__tl_writer& writer, unsigned records) {
   writer.next = next < __TL_MOST_RECORDS ? next : __TL_MOST_RECORDS;
 }
 
-__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer) {
+__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer, __tl_clocks end) {
   bool on = writer.end != 0;
   unsigned start = writer.end - (unsigned)launch.capacity, count = writer.next - start;
 #ifdef __TL_SHARED
   __TL_ROOM;
-  __tl_end_clocks(launch, on, writer.first);
+  __tl_end_clocks(launch, on, writer.first, end);
   unsigned used = !on ? 0 : count < (unsigned)launch.capacity ? count : (unsigned)launch.capacity;
   if (used) __tl_copy_out(__tl_address(launch, writer.first), __tl_room + start, used);
   __tl_seal(launch, on, writer.first, count);
 #else
-  __tl_end_clocks(launch, on, start);
+  __tl_end_clocks(launch, on, start, end);
   __tl_seal(launch, on, start, count);
 #endif
   if (on & (count > (unsigned)launch.capacity)) *(volatile unsigned*)launch.wanted = count;
 }
 
 #define __tl_claim(block, shared, stride, ...) \
-  __tl_w = __tl_begin<__VA_ARGS__>(__tl_l, __TL_THREAD, block, shared, stride, __tl_started)
+  __tl_w = __tl_begin<__VA_ARGS__>(__tl_l, __tl_thread, block, shared, stride, __tl_started)
 #define __tl_store(...) __tl_append(__tl_l, __tl_w, __VA_ARGS__)
 #define __tl_advance(records) __tl_move_on(__tl_w, records)
-#define __tl_finish() __tl_close(__tl_l, __tl_w)
+#define __tl_finish() __tl_close(__tl_l, __tl_w, __tl_ended)
 
-// In a loop where lane n keeps the batch of turn n, __tl_v[i] is the lane's number and __tl_v[i + 1] the turn.
-// Between begin and end, __tl_store is each lane's own, at its place after the cursor of the writer in lane 0.
-#define __tl_first_lane(i) __tl_v[i] = __TL_THREAD % __TL_WARP, __tl_v[i + 1] = 0
-#define __tl_next_lane(i) ++__tl_v[i + 1]
-#define __tl_hold_in_turn(at, value, i) __tl_v[at] = __tl_choose(__tl_v[i], __tl_v[i + 1], value, __tl_v[at])
-#define __tl_lanes_begin(i, records, at_least)                                          \
-  if (__builtin_expect(__tl_v[i + 1] >= at_least, at_least == 1)) {                     \
-    unsigned __tl_next = __tl_from_first_lane(__tl_w.next) + __tl_v[i] * records;       \
-    unsigned __tl_end = __tl_from_first_lane(__tl_w.end);                               \
-    { const __tl_writer __tl_w = {__tl_next, __tl_v[i] < __tl_v[i + 1] ? __tl_end : 0}
-#define __tl_lanes_end(i, records, at_least) \
-  } __tl_warp_sync(); __tl_advance(__tl_v[i + 1] * records); __tl_v[i + 1] = 0; }
+// Between these, __tl_store is each lane's own, at its place after the cursor of the writer in lane 0.
+#define __tl_lanes_open(lane, turns, records)                                \
+  unsigned __tl_next = __tl_from_first_lane(__tl_w.next) + lane * records;   \
+  unsigned __tl_end = __tl_from_first_lane(__tl_w.end);                      \
+  { const __tl_writer __tl_w = {__tl_next, lane < turns ? __tl_end : 0}
+#define __tl_lanes_close(turns, records) } __tl_warp_sync(); __tl_advance(turns * records)

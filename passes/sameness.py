@@ -13,6 +13,7 @@ _RECORDING = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _PARAMETERS = re.compile(r'^((?:extern "C" __global__ void|int32_t) .*?_kernel\w*)\(.*\)')
+_BEFORE_A_ROUND = re.compile(r"^(.*)\n *__tl_round_begin\(", re.MULTILINE)  # it would run once a round
 _OCCUPANCY = re.compile(r"(__launch_bounds__\(\d+), \d+")  # a twin may be held to its kernel's
 _SUFFIX = re.compile(r"(?<=\w)(?:_\d+)+\b")  # stock TileLang numbers names anew in each run
 
@@ -20,7 +21,10 @@ _SUFFIX = re.compile(r"(?<=\w)(?:_\d+)+\b")  # stock TileLang numbers names anew
 def differences(untraced: str, traced: str) -> list[str]:
     """The lines that differ apart from recording, each after a + or a -."""
     lines = difflib.unified_diff(_lines(untraced), _lines(traced), lineterm="", n=0)
-    return [line for line in list(lines)[2:] if not line.startswith("@@")]
+    left_behind = [
+        f"-{line.strip()}" for line in _BEFORE_A_ROUND.findall(traced) if not line.lstrip().startswith("for")
+    ]
+    return [line for line in list(lines)[2:] if not line.startswith("@@")] + left_behind
 
 
 def _lines(source: str) -> list[str]:

@@ -7,17 +7,16 @@ from tvm import tirx
 
 from tl_trace.errors import MarkerError
 from tl_trace.passes import ir
-from tl_trace.passes.batching import Batcher, Held
+from tl_trace.passes.batching import Held
 from tl_trace.passes.build import Build
+from tl_trace.passes.lanes import LANES, LaneBatcher
 from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Node, Spot
 
-_LANES = 32
 
-
-class Tallies(Batcher):
+class Tallies(LaneBatcher):
     def __init__(self, root: Node, build: Build, spots: list[Spot], threads: Threads, writers: list[int]) -> None:
-        super().__init__(root, build)
+        super().__init__(root, build, threads, writers)
         for spot in spots:
             if spot.queued:
                 raise MarkerError(
@@ -26,9 +25,8 @@ class Tallies(Batcher):
                     f"the begins and ends of {spot.site.name!r} are matched from their records, which stats mode does "
                     'not keep; use mode="timeline", or begin and end it in one block of statements',
                 )
-        whole_warps = threads.count % threads.warp_size == 0 and threads.warp_size >= _LANES
+        whole_warps = threads.count % threads.warp_size == 0 and threads.warp_size >= LANES
         self.uses_lanes = whole_warps and len({thread // threads.warp_size for thread in writers}) == len(writers)
-        self._threads = threads
         self._began: dict[int, tuple[bool, bool]] = {}  # by spot: whether its start was read wide, and by every lane
 
     def store(self, held: Held) -> list[ir.Stmt]:
@@ -36,7 +34,9 @@ class Tallies(Batcher):
         ended = 0  # a bit for each lane that has a duration to add
         for event in held.events:
             spot, value, wide = event.spot, held.base + event.clock, held.values[event.clock] == "wide"
-            in_lane = self.uses_lanes and spot < _LANES and self._threads.by_whole_warps(held.readers[event.clock])
+            reader = held.readers[event.clock]
+            often = any(outer.kind == "loop" for outer in reader.ancestors())
+            in_lane = self.uses_lanes and spot < LANES and often and self.threads.by_whole_warps(reader)
             if ended >> spot & 1:
                 out.append(ir.helper("tally", tirx.const(ended, "uint32")))
                 ended = 0
@@ -55,3 +55,14 @@ class Tallies(Batcher):
             else:
                 out.append(ir.helper("leave", spot, value))
         return [*out, ir.helper("tally", tirx.const(ended, "uint32"))] if ended else out
+
+    def store_in_lanes(self, held: Held) -> list[ir.Stmt]:
+        out, began = [], {}
+        for event in held.events:
+            if event.edge != "end":
+                began[event.spot] = held.base + event.clock
+            if event.edge != "begin":
+                if event.spot not in began:
+                    return []
+                out.append(ir.helper("tally_turns", event.spot, began.pop(event.spot), held.base + event.clock))
+        return [] if began else out

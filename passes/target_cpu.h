@@ -2,7 +2,7 @@
 #include <time.h>
 #define __TL_FUNCTION static inline
 #define __TL_WARP 1u
-#define __TL_THREAD 0u
+#define __TL_THREAD(X, Y, Z) 0u
 
 __TL_FUNCTION unsigned long long __tl_now() {
   timespec now;

@@ -1,8 +1,8 @@
 // What the recorder needs of an NVIDIA GPU.
 #define __TL_FUNCTION static __device__ __forceinline__
 #define __TL_WARP 32u
-#define __TL_THREAD (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))
-#define __tl_block() (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z))
+#define __TL_THREAD(X, Y, Z) (threadIdx.x + X * ((Y > 1 ? threadIdx.y : 0) + Y * (Z > 1 ? threadIdx.z : 0)))
+#define __tl_block(Y, Z) (blockIdx.x + gridDim.x * ((Y ? blockIdx.y : 0) + gridDim.y * (Z ? blockIdx.z : 0)))
 
 __TL_FUNCTION unsigned long long __tl_now() { return clock64(); }
 
@@ -36,6 +36,19 @@ __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long
                "l"(count), "l"(total), "l"(low), "l"(high));
 }
 
+// Adds the cycles of the lanes that have `kept` some, of which the first is one. Every lane calls it.
+__TL_FUNCTION void __tl_accumulate_warp(bool on, bool kept, unsigned cycles, unsigned long long* tally) {
+#if __CUDA_ARCH__ >= 800
+  unsigned own = kept ? cycles : 0, lanes = __ballot_sync(~0u, kept), lane;
+  unsigned long long total = __reduce_add_sync(~0u, own & 0xFFFF) + (0x10000ull * __reduce_add_sync(~0u, own >> 16));
+  unsigned low = __reduce_min_sync(~0u, kept ? cycles : ~0u), high = __reduce_max_sync(~0u, own);
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  if (on & (lane == 0)) __tl_accumulate(tally, __popc(lanes), total, low, high);
+#else
+  if (on & kept) __tl_accumulate(tally, 1, cycles, cycles, cycles);
+#endif
+}
+
 __TL_FUNCTION void __tl_warp_sync() { __syncwarp(); }
 __TL_FUNCTION unsigned __tl_from_first_lane(unsigned value) { return __shfl_sync(~0u, value, 0); }
 
@@ -52,11 +65,9 @@ __TL_FUNCTION void __tl_copy_out(long long to, const void* from, unsigned record
 #endif
 }
 
-// a == b ? yes : no, where `yes` is a clock reading. It is used twice on purpose. Of a plain choice the assembler makes
-// a predicated read, which it then moves across the code to be timed; of arithmetic, a read that takes 20 cycles more.
+// a == b ? yes : no, where `yes` is a clock reading, as a rotation by 0. Of a plain choice the assembler makes a
+// predicated read, which it then moves across the code to be timed; of a single use, a read that takes 20 cycles more.
 __TL_FUNCTION unsigned __tl_choose(unsigned a, unsigned b, unsigned yes, unsigned no) {
-  asm("{.reg .pred p; setp.eq.u32 p, %2, %3; @p mov.u32 %0, %1; @p max.u32 %0, %0, %1;}"
-      : "+r"(no)
-      : "r"(yes), "r"(a), "r"(b));
+  asm("{.reg .pred p; setp.eq.u32 p, %2, 0; @p shf.l.wrap.b32 %0, %1, %1, %2;}" : "+r"(no) : "r"(yes), "r"(a - b));
   return no;
 }

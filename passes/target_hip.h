@@ -1,8 +1,8 @@
 // What the recorder needs of an AMD GPU of the CDNA family.
 #define __TL_FUNCTION static inline __attribute__((device, always_inline))
 #define __TL_WARP 64u
-#define __TL_THREAD (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z))
-#define __tl_block() (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z))
+#define __TL_THREAD(X, Y, Z) (threadIdx.x + X * ((Y > 1 ? threadIdx.y : 0) + Y * (Z > 1 ? threadIdx.z : 0)))
+#define __tl_block(Y, Z) (blockIdx.x + gridDim.x * ((Y ? blockIdx.y : 0) + gridDim.y * (Z ? blockIdx.z : 0)))
 
 // s_memtime, which HIP's clock64() reads too.
 __TL_FUNCTION unsigned long long __tl_now() { return __builtin_readcyclecounter(); }

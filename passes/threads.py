@@ -80,7 +80,7 @@ class Threads:
         shape = [ir.constant(extent) or 0 for _, extent in own]
         if not all(shape):
             raise TwinError("its number of threads is not a constant")
-        self.count, self.warp_size = int(np.prod(shape)), warp_size
+        self.count, self.shape, self.warp_size = int(np.prod(shape)), shape[::-1], warp_size
         self.index = np.arange(self.count)
         self.warp = self.index // warp_size
         self._indices = dict(zip((var for var, _ in own), np.unravel_index(self.index, shape), strict=True))

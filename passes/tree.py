@@ -48,6 +48,7 @@ class Node:
     threads: Any = None  # a flag per thread of the block: whether it may get here
     branches: list[Any] = field(default_factory=list)  # of an `if`: the same for each side
     through: bool = False  # a scope, or an `if` that every writer that meets it enters
+    parts_for_good: bool = False  # an `if` in whose bodies the writers finish
     before: list[Mark] = field(default_factory=list)
     after: list[Mark] = field(default_factory=list)
 

@@ -65,9 +65,8 @@ def ways(case: Case, warps: int) -> dict[str, tuple[range, dict[str, Any]]]:
 
 @contextlib.contextmanager
 def session(**options: Any) -> Iterator[None]:
-    """Proton's "tree" is the cheaper of its two outputs."""
     with tempfile.TemporaryDirectory() as folder:
-        proton.start(f"{folder}/profile", data="tree", backend="instrumentation", mode=proton.mode.Default(**options))
+        proton.start(f"{folder}/profile", data="trace", backend="instrumentation", mode=proton.mode.Default(**options))
         try:
             yield
         finally:

@@ -1,5 +1,7 @@
 """Specialised and pipelined kernels on the GPU."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tilelang
@@ -31,16 +33,16 @@ def run(func, pass_configs=FAST_MATH, **options):
     return trace
 
 
-@pytest.mark.parametrize("detail", ["markers", "auto"])
+@pytest.mark.parametrize("detail, steps", [("markers", 8), ("markers", 70), ("auto", 8), ("auto", 64)])
 @pytest.mark.parametrize(
     "make, warps", [(gemm, {"producer": [0], "consumer": [4, 8]}), (roles, {"producer": [4], "consumer": [0]})]
 )
-def test_loads_are_the_producers_and_mmas_the_consumers(make, warps, detail):
-    trace = run(make(512, 512, 512), detail=detail)
+def test_loads_are_the_producers_and_mmas_the_consumers(make, warps, detail, steps):
+    trace = run(make(512, 512, 64 * steps), detail=detail)
     for name, role in ("load", "producer"), ("mma", "consumer"):
         own = rows(trace, name, block=3)
         assert [(r["role"], r["warp"], r["payload"]) for r in own] == [
-            (role, w, k) for w in warps[role] for k in range(8)
+            (role, w, k) for w in warps[role] for k in range(steps)
         ]
     loads, mmas = rows(trace, "load", block=3), rows(trace, "mma", block=3)
     assert all(loads[mma["payload"]]["start_ns"] < mma["start_ns"] for mma in mmas)
@@ -75,6 +77,15 @@ def test_attention_adds_up_and_no_wait_ends_before_its_signal(detail):
 def test_batches_kept_in_lanes_come_out_in_order(steps):
     trace = traced(data_dependent(2), ints([steps, 3], "cuda"), ints([0, 0], "cuda"))
     assert payloads(trace, "step") == [*range(steps), 0, 1, 2]
+
+
+def test_copies_that_one_thread_issues_are_timed_in_each_turn(monkeypatch):
+    monkeypatch.setattr(T, "trace", lambda *args, **kwargs: contextlib.nullcontext())
+    trace = run(gemm(512, 512, 64 * 70))
+    first, second = (rows(trace, f"copy {name} → {name}_shared", block=3) for name in "AB")
+    starts = [row["start_ns"] for pair in zip(first, second, strict=True) for row in pair]
+    assert len(starts) == 140 and (np.diff(starts) > 0).all()
+    assert max(row["cycles"] for row in first[1:] + second[1:]) < 2000
 
 
 def test_stats_agree_with_the_timeline():

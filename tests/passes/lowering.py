@@ -39,7 +39,7 @@ def story(source, layout, landmarks):
         if hold := re.match(r"__tl_hold_in_turn\((\d+), (.*), \d+\);", line) or re.match(
             r"__tl_hold\w*\((\d+), (.*)\);", line
         ):
-            held[int(hold[1])] = at, hold[2]
+            held[int(hold[1])] = at, hold[2].replace("__tl_iteration()", "k")
         elif (store := re.match(r"__tl_store\(0, (\d+), __tl_held\((\d+)\)", line)) and store[1] not in told:
             told.add(store[1])
             for event in layout.batches[int(store[1]) - 1].events:

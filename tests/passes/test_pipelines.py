@@ -172,17 +172,30 @@ def test_twins_compile_without_spills(make, arch, build, tmp_path):
     assert spills(twin(make(), arch, **build)[0], arch, tmp_path) == 0
 
 
-@pytest.mark.parametrize("steps, expected", [(20, "}} rest"), (64, "full }}"), (70, "full }} rest")])
+@pytest.mark.parametrize("steps, expected", [(20, "}} stores"), (64, "even stores }}"), (70, "uneven stores }}")])
 def test_a_main_loop_stores_once_in_32_iterations(steps, expected):
     landmarks = {
         "for": r"for \(int k_1",
         "arrive": r"\.arrive\(\)",
         "}}": "^}$",
-        "full": r"lanes_begin.*, 32\)",
-        "rest": r"lanes_begin.*, 1\)",
+        "even": r"round_end.*\(bool\)1",
+        "uneven": r"round_end.*k_1 < 69",
+        "stores": "lanes_begin",
     }
     told = story(*twin(gemm(K=64 * steps)), landmarks)
     assert told.split("arrive ")[1].startswith(f"{expected} store<")
+
+
+@pytest.mark.parametrize("steps", [8, 64])
+def test_a_producer_finds_its_slot_after_its_first_loads(steps):
+    told = story(*twin(gemm(K=64 * steps)), {"claim": r"__tl_claim\(", "copy": LANDMARKS["copy"]})
+    assert told == "load[k]< copy >load claim mma[k]< >mma store< >store"
+
+
+def test_a_statement_in_front_of_a_round_is_a_difference():
+    stock = "for (int k = 0; k < 64; ++k) {\n  int next = k + 1;\n}"
+    assert differences(stock, stock.replace("{", "{\n  __tl_round_begin(0, k);")) == []
+    assert differences(stock, stock.replace("1;", "1;\n  __tl_round_begin(0, k);")) == ["-int next = k + 1;"]
 
 
 def test_lanes_that_may_part_ways_store_in_each_iteration():
@@ -204,7 +217,7 @@ def test_lanes_that_may_part_ways_store_in_each_iteration():
 def test_a_shared_buffer_counts_from_where_the_kernels_shared_memory_starts():
     source, layout = twin(gemm(), shared_room=(231_000,))
     ours, tilelangs = re.findall(r"extern __shared__ __align__\((\d+)\)", source)
-    assert ours == tilelangs and f"__tl_claim(__tl_block(), {layout.dynamic_shared // 16}," in source
+    assert ours == tilelangs and f"__tl_claim(__tl_block(1, 0), {layout.dynamic_shared // 16}," in source
 
 
 @pytest.mark.skipif(tilelang.__version__.startswith("0.1.15"), reason="TileLang 0.1.15 cannot lower it, even untraced")

@@ -190,6 +190,27 @@ def test_each_span_has_its_length(func, answers, build, tmp_path):
         assert spans(run(n, capacity=1000)) == expected(answers, n)
 
 
+@pytest.mark.parametrize("loop", [T.serial, T.unroll])
+@pytest.mark.parametrize("turns", [20, 64, 70])
+def test_each_turn_has_its_payload_and_what_the_writer_read_alone(loop, turns, tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32) as block:
+            for k in loop(3, 3 + turns):
+                with T.trace("step", payload=n * block - 2 * k):
+                    spend(k)
+                if T.get_thread_binding() == 0:
+                    spend(1)
+                    with T.trace("alone", payload=k):
+                        spend(5 * k)
+                    spend(1)
+
+    data, steps = on_the_host(main, tmp_path)(9), range(3, 3 + turns)
+    own = data.writers["block"][data.spans["writer"]] == 1
+    assert data.spans["payload"][own].tolist() == [9 - 2 * k for k in steps] + list(steps)
+    assert data.spans["cycles"][own].tolist() == [*steps, *(5 * k for k in steps)]
+
+
 @kernels
 def test_tallies_are_exact(func, answers, tmp_path):
     run = on_the_host(func, tmp_path, mode="stats")

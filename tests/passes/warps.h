@@ -14,8 +14,8 @@
 #define __launch_bounds__(...)
 #define __TL_FUNCTION static inline
 #define __TL_WARP 32u
-#define __TL_THREAD threadIdx.x
-#define __tl_block() blockIdx.x
+#define __TL_THREAD(...) threadIdx.x
+#define __tl_block(...) blockIdx.x
 
 using uchar = unsigned char;
 using u64 = unsigned long long;
@@ -61,6 +61,10 @@ static void __tl_put(bool on, long long at, unsigned a, unsigned b, unsigned c, 
 static void __tl_accumulate(u64* tally, u64 count, u64 total, u64 low, u64 high) {
   std::lock_guard alone(memory);
   tally[0] += count, tally[1] += total, tally[2] = std::min(tally[2], low), tally[3] = std::max(tally[3], high);
+}
+
+static void __tl_accumulate_warp(bool on, bool kept, unsigned cycles, u64* tally) {
+  if (on & kept) __tl_accumulate(tally, 1, cycles, cycles, cycles);
 }
 
 template <typename Kernel> static void run_blocks(unsigned blocks, unsigned threads, Kernel kernel) {

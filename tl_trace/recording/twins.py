@@ -19,6 +19,7 @@ from tl_trace.records import Layout, layouts_in
 
 BACKENDS = {"cuda": "tvm_ffi", "hip": "tvm_ffi", "cpu": "cython"}
 Acquire = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
+_MANY_BLOCKS = 5  # per SM; with so many left, a lost block costs far less than a spill
 _FEWER = {"auto": "only coarse ranges", "waits": "only waits, loops and markers", "markers": "only markers"}
 
 
@@ -34,15 +35,16 @@ class Twin:
     wanted: dict[int, tuple[Array, int]] = field(default_factory=dict)
 
     @property
-    def harm(self) -> tuple[int, int]:
-        """Blocks per SM lost, and bytes of spills gained."""
+    def harm(self) -> tuple[int, int, int]:
+        """What it costs, the worst first: blocks per SM lost where few are left, bytes of spills, all blocks lost."""
         pairs = [(self.traced[index], before) for index, before in self.untraced.items()]
-        lost = sum(max(before.blocks_per_sm - after.blocks_per_sm, 0) for after, before in pairs)
-        return lost, sum(max(after.spill_bytes - before.spill_bytes, 0) for after, before in pairs)
+        lost = [(max(before.blocks_per_sm - after.blocks_per_sm, 0), after.blocks_per_sm) for after, before in pairs]
+        spilled = sum(max(after.spill_bytes - before.spill_bytes, 0) for after, before in pairs)
+        return sum(some for some, left in lost if left < _MANY_BLOCKS), spilled, sum(some for some, _ in lost)
 
     @property
     def complaint(self) -> str:
-        lost, spilled = self.harm
+        _, spilled, lost = self.harm
         return " and ".join(
             [f"{lost} fewer blocks per SM"] * bool(lost) + [f"{spilled} more bytes of spills"] * bool(spilled)
         )
