@@ -4,6 +4,8 @@ import io
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import tilelang
@@ -16,7 +18,9 @@ from examples.attention import attention
 from tl_trace import assembling
 from tl_trace.recording import collecting
 
-TURNS = 2048
+TURNS, BATCH = 2048, 4
+LOOPS = (3, 1), (12, 1), (12, 16)  # markers in a turn, and FMAs between them
+GRIDS = 1, 1024
 
 
 def marked_loop(markers: int, work: int) -> Any:
@@ -61,11 +65,11 @@ def marker_cycles(markers: int, work: int) -> float:
     return (took[1] - took[0]) / TURNS / markers
 
 
-def tiny() -> Callable[[], Any]:
+def filling(blocks: int) -> Callable[[], Any]:
     @T.prim_func
-    def main(X: T.Tensor((128,), "float32")):
-        with T.Kernel(1, threads=128):
-            T.fill(X, 1)
+    def main(X: T.Tensor((blocks, 128), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            T.fill(X[block, :], 1)
 
     return launcher(main)
 
@@ -80,8 +84,8 @@ def launch_us(launch: Callable[[], Any], count: int = 400) -> float:
     return (time.perf_counter() - start) / count * 1e6
 
 
-def host_costs() -> None:
-    launch = tiny()
+def host_costs(blocks: int) -> None:
+    launch = filling(blocks)
     ways: dict[str, Any] = {
         "traced": {},
         "an unselected kernel": {"kernels": "none"},
@@ -94,13 +98,13 @@ def host_costs() -> None:
             with tl_trace.capture(**options):
                 added[way].append(launch_us(launch) - base)
     print(
-        f"a launch takes {base:.1f} µs of the host; added:",
+        f"a launch of {blocks} blocks takes {base:.1f} µs of the host; added:",
         {way: round(statistics.median(us), 2) for way, us in added.items()},
     )
 
 
 def decoding() -> None:
-    launch, seconds = launcher(attention()), []
+    launch, seconds = _attention(BATCH), []
 
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
@@ -126,11 +130,28 @@ def decoding() -> None:
         )
 
 
+def _build_twin(make: Callable[..., Any], argument: Any, detail: str) -> None:
+    launch = make(argument)
+    with tl_trace.capture(detail=detail):
+        launch()
+
+
+def _attention(batch: int) -> Callable[[], Any]:
+    return launcher(attention(batch))
+
+
 def main() -> None:
+    with ProcessPoolExecutor(8, get_context("spawn")) as pool:  # fills TileLang's disk cache
+        jobs = [pool.submit(marker_cycles, *loop) for loop in LOOPS]
+        jobs += [pool.submit(_build_twin, filling, blocks, "auto") for blocks in GRIDS]
+        jobs += [pool.submit(_build_twin, _attention, BATCH, detail) for detail in ("markers", "auto")]
+    for job in jobs:
+        job.result()
     print(torch.cuda.get_device_name())
-    for markers, work in (3, 1), (12, 1), (12, 16):
+    for markers, work in LOOPS:
         print(f"{markers} markers a turn, {work} FMAs apart: {marker_cycles(markers, work):.1f} cycles each")
-    host_costs()
+    for blocks in GRIDS:
+        host_costs(blocks)
     decoding()
 
 

@@ -13,6 +13,7 @@ from tl_trace import records
 from tl_trace.errors import TwinError
 from tl_trace.passes import ir, kernel
 from tl_trace.passes.build import Build
+from tl_trace.passes.threads import Threads
 from tl_trace.passes.tracking import Tracker
 from tl_trace.passes.tree import Node, grow
 from tl_trace.passes.values import Values
@@ -68,8 +69,7 @@ class _Launches:
         if len(indices) != 1:
             raise TwinError(f"{name} has no statement left that came from its source")
         root = _where_blocks_start(top)
-        axes = (node.stmt for node in top.walk() if getattr(node.stmt, "attr_key", "") == "thread_extent")
-        extents = {str(axis.node.thread_tag): axis.value for axis in axes}
+        extents = {axis: extent for axis, (_, extent) in Threads(top, warp_size).axes.items()}
         flat = [ir.constant(extents.get(f"blockIdx.{axis}", tirx.const(1))) == 1 for axis in "yz"]
         block = ir.helper_value("uint32", "block", *(int(not each) for each in flat))
         frame = kernel.Frame(top, root, indices.pop(), name, block, warp_size, arguments)

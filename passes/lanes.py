@@ -53,7 +53,7 @@ class LaneBatcher(Batcher):
 
     def _loop_by_lanes(self, node: Node, base: int) -> list[ir.Stmt]:
         """Nothing if the body's batch turns out too large."""
-        loop = node.stmt
+        loop: ir.Stmt = node.stmt
         counts = isinstance(loop, tirx.For) and (loop.step is None or ir.constant(loop.step) == 1)
         short = counts and self._most_turns(loop) <= LANES
         in_rounds = counts and not short and not node.is_unrolled

@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
+import tilelang.language as T
 
 import tl_trace
 from tests.kernels import build, counting, data_dependent, ints, payloads, rows, traced
@@ -105,6 +106,32 @@ def test_a_hundred_thousand_launches_are_sampled_evenly(device, memory, most):
     assert np.diff([*index, 100_000]).max() < 3 * 100_000 / len(index)
     assert 0.4 < (index % 2).mean() < 0.6
     assert "even sample" in " ".join(trace.data.kernels[0].notes)
+
+
+def test_launches_that_share_allocations_keep_their_own_records_within_the_cap(monkeypatch):
+    @T.prim_func
+    def main(Out: T.Tensor((1,), "int32"), number: T.int32, turns: T.int32):
+        with T.Kernel(1):
+            for _ in T.serial(turns):
+                with T.trace("step", payload=number):
+                    Out[0] += 1
+
+    allocate, held = devices.CPU.allocate, []
+
+    def counted(size, stream):
+        address = allocate(size, stream)
+        held.append(sum(block.nbytes for block in devices.CPU._blocks.values()))
+        return address
+
+    kernel, out = build(main, "cpu"), ints([0], "cpu")
+    monkeypatch.setattr(devices.CPU, "allocate", counted)
+    with tl_trace.capture(detail="markers", memory="128KiB") as trace:
+        for number in range(5000):
+            kernel(out, number, 1 + number // 100 % 3)
+    numbers = trace.launches["index"].to_pylist()
+    assert payloads(trace, "step") == [number for number in numbers for _ in range(1 + number // 100 % 3)]
+    left = sum(block.nbytes for block in devices.CPU._blocks.values())
+    assert len(numbers) > 256 and len(held) < 1000 and 64 * 1024 < max(held) - left <= 128 * 1024
 
 
 @pytest.mark.parametrize("most_bytes", [0, 2000])

@@ -2,16 +2,21 @@
 
 Launch n of a kernel is kept while frac(n * golden ratio) is below a threshold, which halves when room runs out. What
 is left is always spread evenly over the run, and does not fall in step with a program's own period.
+
+Launches whose fractions have equally many leading zeros are thinned out together. So those of one shape can share an
+allocation, which takes longer than all else that a traced launch does on the host.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tl_trace.recording.devices import Cpu
 from tl_trace.slots import Plan
 
 MOST_LAUNCHES = 1024  # kept per kernel
+_MOST_SHARING = 32
+_SHARING_PART = 16  # launches to come may have this part of what is free
 _GOLDEN, _ALL = 0x9E3779B1, 1 << 32
 
 
@@ -25,6 +30,18 @@ class Kept(NamedTuple):
     device: Cpu
     stream: int
     address: int
+    allocated: int  # bytes from that address; 0 if it has a place in an earlier launch's
+
+
+@dataclass(slots=True)
+class Shared:
+    """An allocation with places for several launches."""
+
+    key: tuple[Any, ...]  # what they must have in common
+    plan: Plan
+    address: int
+    places: int
+    taken: int = 1
 
 
 @dataclass(eq=False)
@@ -36,6 +53,18 @@ class Sample:
     threshold: int = _ALL
     offered: int = 0
     size: int = 0
+    shared: dict[int, Shared] = field(default_factory=dict)  # the latest, by the bit length of its priorities
+
+    def free_place(self, priority: int, key: tuple[Any, ...]) -> Shared | None:
+        shared = self.shared.get(priority.bit_length())
+        fits = shared and shared.taken < shared.places and shared.key == key
+        return shared if fits and len(self.kept) < MOST_LAUNCHES * self.kernels else None
+
+    def places_worth_making(self, priority: int, key: tuple[Any, ...], size: int, free: int) -> int:
+        """Twice as many as last time, if those were all used."""
+        last = self.shared.get(priority.bit_length())
+        wanted = 2 * last.places if last and last.key == key and last.taken == last.places else 1
+        return max(min(wanted, _MOST_SHARING, free // _SHARING_PART // size), 1)
 
     def offer(self) -> int | None:
         """The next launch's priority, or None if it is not in the sample."""
@@ -54,10 +83,9 @@ class Ledger:
         self.samples: list[Sample] = []
 
     def keep(self, sample: Sample, launch: Kept) -> None:
-        size = launch.plan.size
         sample.kept.append(launch)
-        sample.size += size
-        self.used += size
+        sample.size += launch.allocated
+        self.used += launch.allocated
 
     def make_room(self, sample: Sample, priority: int, size: int) -> int:
         """Thins the largest samples until `size` more bytes fit, or none has launches to spare. Gives what is free."""
@@ -82,13 +110,16 @@ class Ledger:
     def release(self, sample: Sample, threshold: int = 0) -> None:
         """Gives back the memory of the launches at or above a threshold; with none, of all, once the device is idle."""
         kept, sizes = [], Counter[bool]()
+        streams = {(launch.device, launch.stream) for launch in sample.kept} if threshold else set()
+        # Freeing on a stream under capture would become part of the user's graph.
+        capturing = {(device, stream) for device, stream in streams if device.is_capturing(stream)}
         for launch in sample.kept:
-            # Freeing on a stream under capture would become part of the user's graph.
-            stays = launch.priority < threshold or (threshold > 0 and launch.device.is_capturing(launch.stream))
+            stays = launch.priority < threshold or (launch.device, launch.stream) in capturing
             if stays:
                 kept.append(launch)
-            else:
+            elif launch.allocated:
                 launch.device.free(launch.address, launch.stream if threshold else 0)  # streams may be gone by the end
-            sizes[stays] += launch.plan.size
+            sizes[stays] += launch.allocated
         sample.kept, sample.size = kept, sizes[True]
+        sample.shared = {bits: each for bits, each in sample.shared.items() if 1 << bits <= threshold}
         self.used -= sizes[False]

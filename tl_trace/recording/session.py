@@ -17,7 +17,7 @@ import tvm_ffi
 
 from tl_trace.options import Options
 from tl_trace.recording import devices, graphs, planning, twins
-from tl_trace.recording.ledger import Kept, Ledger, Sample
+from tl_trace.recording.ledger import Kept, Ledger, Sample, Shared
 from tl_trace.recording.positions import Boards
 from tl_trace.recording.recipes import Recipe
 from tl_trace.records import ACQUIRE, LAUNCH_FIELDS
@@ -44,7 +44,7 @@ def acquire(kernel: int, x: int, y: int, z: int, needed: int, wished: int) -> in
     """Called by a twin just before each of its kernels starts. Gives the address of that kernel's `LAUNCH_FIELDS`."""
     if (call := this_thread.call) is not None:
         try:
-            if fields := call[0].fields(kernel, (x, y, z), needed, wished, *call[1:]):
+            if fields := call[0].fields(kernel, (x, y, z), needed, wished, call[1], call[2], call[3]):
                 _FIELDS.pack_into(this_thread.fields, 0, *fields)
                 return this_thread.address
         except Exception as error:  # the launch goes ahead, and records nothing
@@ -195,12 +195,11 @@ class Function:
             if device.is_capturing(stream):
                 return self._graph_fields(shape, stamp, device, hint)
             watch = self.boards[kernel].address(device, stream, grid) if self._watching else 0
-            plan, address = (None, 0) if priority is None else self._allocate(shape, priority, device, stream)
-            if plan is None or priority is None:
+            if priority is None or not (place := self._place(shape, priority, device, stream)):
                 return (0, 0, 0, 0, 1, 0, 0, stamp, 0, 0, 0, watch)
-            session.ledger.keep(
-                self.sample, Kept(kernel, number, index, plan, stamp, priority, device, stream, address)
-            )
+            plan, address, allocated = place
+            launch = Kept(kernel, number, index, plan, stamp, priority, device, stream, address, allocated)
+            session.ledger.keep(self.sample, launch)
         return address, *plan.fields, stamp, hint, 0, 0, watch
 
     def _plan(self, shape: tuple[Any, ...], room: int) -> Plan | None:
@@ -213,30 +212,39 @@ class Function:
             self._plans[key] = planning.plan(self.twin.layouts[kernel], grid, self.options.blocks, needed, wished, room)
         return self._plans[key]
 
-    def _allocate(
+    def _place(
         self, shape: tuple[Any, ...], priority: int, device: devices.Cpu, stream: int
-    ) -> tuple[Plan | None, int]:
-        ledger = self.session.ledger
+    ) -> tuple[Plan, int, int] | None:
+        """A launch's plan and address, and the bytes that were allocated for it."""
+        ledger, key = self.session.ledger, (shape, device, stream)
+        if shared := self.sample.free_place(priority, key):
+            shared.taken += 1
+            return shared.plan, shared.address + (shared.taken - 1) * shared.plan.size, 0
         plan = self._plan(shape, ledger.cap // 2)
         if plan is None:
             self.notes["Some launches had no chosen block, or `memory` is too small for one block's records."] = None
-            return None, 0
+            return None
         size = plan.size
         free = ledger.make_room(self.sample, priority, size)
         if priority >= self.sample.threshold:
-            return None, 0
+            return None
+        places = self.sample.places_worth_making(priority, key, size, free)
+        if places > 1 and (address := device.allocate(places * size, stream)):
+            self.sample.shared[priority.bit_length()] = Shared(key, plan, address, places)
+            return plan, address, places * size
         plan = plan if size <= free else self._plan(shape, free // 2)
         while plan is not None:
             size = plan.size
             if address := device.allocate(size, stream):
-                return plan, address
+                self.sample.shared[priority.bit_length()] = Shared(key, plan, address, 1)
+                return plan, address, size
             self.notes["The device was short of memory, so some launches have fewer blocks traced, or none."] = None
             plan = self._plan(shape, size // _SHRINKING)
         if size > free:
             self.notes[
                 "Some launches ran unrecorded, as other kernels had all of `memory`; raise it, or narrow `kernels`."
             ] = None
-        return None, 0
+        return None
 
     def _graph_fields(self, shape: tuple[Any, ...], stamp: int, device: Any, wanted: int) -> tuple[int, ...] | None:
         ledger = self.session.ledger

@@ -88,8 +88,11 @@ def _build(recipe: Recipe, build: Build, buffer: str) -> Twin:
     stock = _compile(recipe, untraced(recipe.func)) if build_of(recipe.func) else None
     adapter = recipe.adapter() if stock is None else stock.adapter
     tried: list[Twin] = []
-    complaints = []
+    complaints, layouts = [], dict[int, Layout]()
     for level in LEVELS[LEVELS.index(build.level) :]:
+        above, layouts = layouts, _layouts(_compiled(recipe, replace(build, level=level)))
+        if tried and layouts == above:  # this level gives up nothing
+            continue
         twin = _twin(recipe, replace(build, level=level), adapter, buffer)
         changed = differences(adapter.get_kernel_source(kernel_only=True), twin.kernel.get_kernel_source())
         complaints.append(f"other code (first at `{changed[0][1:80]}`)" if changed else twin.complaint)
@@ -113,11 +116,19 @@ def _compile(recipe: Recipe, func: Any) -> Any:
     return tilelang.cache.cached(func, **recipe.settings)
 
 
-def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
+def _compiled(recipe: Recipe, build: Build) -> Any:
     if build not in recipe.compiled:
         recipe.compiled[build] = _compile(recipe, build.applied_to(recipe.func))
-    kernel = recipe.compiled[build]
-    twin = Twin(kernel, build.level, {layout.index: layout for layout in layouts_in(kernel.get_kernel_source())})
+    return recipe.compiled[build]
+
+
+def _layouts(kernel: Any) -> dict[int, Layout]:
+    return {layout.index: layout for layout in layouts_in(kernel.get_kernel_source())}
+
+
+def _twin(recipe: Recipe, build: Build, stock: Any, buffer: str) -> Twin:
+    kernel = _compiled(recipe, build)
+    twin = Twin(kernel, build.level, _layouts(kernel))
     if not twin.layouts:
         raise TwinError("its twin's source has no table of ranges; a CUDA postproc must leave comments in place")
     device = devices.current(recipe.target)
