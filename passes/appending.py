@@ -8,6 +8,7 @@ from tvm import tirx
 from tl_trace.passes import ir
 from tl_trace.passes.batching import Held
 from tl_trace.passes.lanes import LaneBatcher
+from tl_trace.passes.tree import Node
 from tl_trace.records import VALUES_PER_RECORD, Batch
 
 
@@ -26,7 +27,7 @@ class Timeline(LaneBatcher):
                 held.payloads.append((payload, place))
         return {"dtype": str(payload.dtype), "payload": place}
 
-    def store(self, held: Held) -> list[ir.Stmt]:
+    def store(self, held: Held, row: list[Node]) -> list[ir.Stmt]:
         return [*self.store_in_lanes(held), ir.helper("advance", held.records)]
 
     def store_in_lanes(self, held: Held) -> list[ir.Stmt]:

@@ -77,7 +77,8 @@ class Batcher:
             if node.op == "set_max_nreg" and node.stmt is not None and node.stmt.value.args[0].value <= _TIGHT_REGISTERS
         ]
 
-    def store(self, held: Held) -> list[ir.Stmt]:
+    def store(self, held: Held, row: list[Node]) -> list[ir.Stmt]:
+        """`row` has the statements among which the batch is stored."""
         raise NotImplementedError
 
     def payload(self, held: Held, payload: ir.Expr | None, out: list[ir.Stmt]) -> dict[str, object]:
@@ -209,7 +210,7 @@ class Batcher:
         if held.values:
             out += self.claim_once()
             self.stored[body] += held.records
-            out += self.store(held)
+            out += self.store(held, body[0].bodies[body[1]])
             vars(held).update(vars(Held(held.base)))
 
     def claim_once(self) -> list[ir.Stmt]:

@@ -55,8 +55,9 @@ class LaneBatcher(Batcher):
         """Nothing if the body's batch turns out too large."""
         loop: ir.Stmt = node.stmt
         counts = isinstance(loop, tirx.For) and (loop.step is None or ir.constant(loop.step) == 1)
+        counts = counts and _is_fixed(loop.min)
         short = counts and self._most_turns(loop) <= LANES
-        in_rounds = counts and not short and not node.is_unrolled
+        in_rounds = counts and _is_fixed(loop.extent) and not (short or node.is_unrolled or self._stores_itself(node))
         held = Held(base + 2, lanes=base)  # the lane's number and the turn are held first
         held.can_wait = lambda payload: (short or in_rounds) and _follows_from_the_turn(payload, loop)
         claim = self.claim_once()  # none, unless it was put off
@@ -75,10 +76,8 @@ class LaneBatcher(Batcher):
 
         early, late = ([], claim) if short or in_rounds else (claim, [])
         if short:
-            body, after = (
-                [*body, ir.helper("next_lane", base)],
-                [*late, *flush(1, ir.helper("lanes_from", base, loop.min))],
-            )
+            body.append(ir.helper("next_lane", base))
+            after = [*late, *flush(1, ir.helper("lanes_from", base, loop.min))]
         elif in_rounds:
             index, even = loop.loop_var, node.turns is not None and node.turns % LANES == 0
             more = tirx.const(True) if even else index + 1 < loop.min + loop.extent
@@ -100,8 +99,12 @@ class LaneBatcher(Batcher):
             and not self.root.may_take_seconds  # the writer's first readings would wrap
             and any(op in instructions.BULK_LOADS or op in instructions.ASYNC_LOADS for op in ops)
             and not any(map(instructions.is_mma, ops))
-            and all(each.through for child in loop.children for each in child.walk() if self.is_opened(each))
+            and not self._stores_itself(loop)
         )
+
+    def _stores_itself(self, loop: Node) -> bool:
+        """Whether a branch or loop in it has batches of its own."""
+        return any(self.is_opened(each) and not each.through for child in loop.children for each in child.walk())
 
     def _most_turns(self, loop: ir.Stmt) -> int:
         analyzer = tvm.arith.Analyzer()
@@ -110,13 +113,13 @@ class LaneBatcher(Batcher):
         return int(analyzer.const_int_bound(ir.inlined(loop.extent, self.threads.values)).max_value)
 
 
+def _is_fixed(expr: ir.Expr) -> bool:
+    """Whether it has one value, however often the generated code works it out."""
+    return not ir.find(expr, tirx.BufferLoad | tirx.Call)
+
+
 def _follows_from_the_turn(payload: ir.Expr, loop: ir.Stmt) -> bool:
-    """Whether each lane can work out its turn's payload afterwards."""
+    """Whether each lane can work out its turn's payload afterwards, in one line of code."""
     inner = {stmt.var for stmt in ir.walk(loop.body) if isinstance(stmt, tirx.Bind)}
-    return (
-        "int" in str(payload.dtype)
-        and not any(
-            ir.find(part, (*MAY_TAKE_LINES, tirx.BufferLoad, tirx.Div, tirx.Mod)) for part in (payload, loop.min)
-        )
-        and inner.isdisjoint(ir.find(payload, tirx.Var))
-    )
+    plain = not any(ir.find(part, (*MAY_TAKE_LINES, tirx.Div, tirx.Mod)) for part in (payload, loop.min))
+    return "int" in str(payload.dtype) and _is_fixed(payload) and plain and inner.isdisjoint(ir.find(payload, tirx.Var))

@@ -29,14 +29,15 @@ class Tallies(LaneBatcher):
         self.uses_lanes = whole_warps and len({thread // threads.warp_size for thread in writers}) == len(writers)
         self._began: dict[int, tuple[bool, bool]] = {}  # by spot: whether its start was read wide, and by every lane
 
-    def store(self, held: Held) -> list[ir.Stmt]:
+    def store(self, held: Held, row: list[Node]) -> list[ir.Stmt]:
         out: list[ir.Stmt] = []
         ended = 0  # a bit for each lane that has a duration to add
         for event in held.events:
             spot, value, wide = event.spot, held.base + event.clock, held.values[event.clock] == "wide"
             reader = held.readers[event.clock]
             often = any(outer.kind == "loop" for outer in reader.ancestors())
-            in_lane = self.uses_lanes and spot < LANES and often and self.threads.by_whole_warps(reader)
+            in_lane = self.uses_lanes and spot < LANES and often
+            in_lane = in_lane and all(map(self.threads.by_whole_warps, (reader, row[0])))
             if ended >> spot & 1:
                 out.append(ir.helper("tally", tirx.const(ended, "uint32")))
                 ended = 0

@@ -66,13 +66,13 @@ def recording(session: Session, whole_program: bool = False) -> Iterator[Trace]:
     """Whatever ends the block, the trace holds what was recorded until then."""
     if torch.cuda.is_initialized() and devices.is_capturing():
         raise TraceError("a CUDA graph is being captured; put capture() around that and the graph's replays")
-    trace, host = Trace(), HostTimeline(session.notes)
+    trace, host = Trace(), HostTimeline(session)
     with intercepting(session, whole_program):
         try:
             with host.recording() if session.options.host else nullcontext():  # it ends before our own copies
                 yield trace
         finally:
-            trace._data = with_host(collect(session), host.events)
+            trace._data = with_host(collect(session), host.events, host.last_launch)
             if session.outer is not None:
                 session.outer.inner = trace
 

@@ -15,12 +15,13 @@ _SLACK_NS = 3000  # how far a launch may seem to reach out of its event
 _LOOKAHEAD = 64  # launches that decide between events that fit equally well
 
 
-def with_host(data: TraceData, host: Columns) -> TraceData:
-    """`host` is sorted by start, on a clock of its own."""
+def with_host(data: TraceData, host: Columns, last_launch: float = np.inf) -> TraceData:
+    """`host` is sorted by start, on a clock of its own. It has no launch with a number above `last_launch`."""
     if not len(host):
         return data
     host = host.replace(start_ns=host["start_ns"] - host["start_ns"][0])
     launches = data.launches.take(np.argsort(data.launches["start_ns"], kind="stable"))
+    launches = launches.take(launches["launch"] <= last_launch)
     event, doubt = _Matcher(data, launches, host).events()
     launches, event = launches.take(event >= 0), event[event >= 0]
     if not len(event):
@@ -38,7 +39,7 @@ def with_host(data: TraceData, host: Columns) -> TraceData:
     return replace(data, host=host.replace(start_ns=moved), run=run)
 
 
-def _bounds(launches: Columns, launch: int | slice, host: Columns, event: Array) -> tuple[Array, Array]:
+def _bounds(launches: Columns, launch: int | slice | Array, host: Columns, event: Array) -> tuple[Array, Array]:
     """The least and the greatest offset that leave a launch inside an event."""
     low = host["start_ns"][event] - launches["start_ns"][launch]
     return low, low + host["duration_ns"][event] - launches["duration_ns"][launch]
@@ -96,7 +97,11 @@ class _Matcher:
             own = (self._launches["kernel"] == index) & (self._launches["index"] < kernel.launch_count)
             if len(self._named[kernel.name]) == kernel.launch_count:
                 counted[own] = self._named[kernel.name][self._launches["index"][own]]
-        return counted
+        known = np.flatnonzero(counted >= 0)
+        low, high = _bounds(self._launches, known, self._host, counted[known])
+        reach = _SLACK_NS + np.diff(self._launches["start_ns"][known]) * _DRIFT
+        agree = np.maximum(low[1:] - high[:-1], low[:-1] - high[1:]) <= reach  # a graph's launches are not in order
+        return counted if agree.all() else np.full(len(counted), -1)
 
     def _misfit(self, launch: int, rows: Array) -> Array:
         """If `launch` is each of these events: how far the next launches start from events of their names."""

@@ -65,3 +65,11 @@ def test_it_gives_way_to_a_later_profiler(launch, other_thread):
         assert (pool.submit(profiled).result() if other_thread else profiled()) == 2
     assert (len(trace.data.launches), list(trace.data.host["name"])) == (3, ["count_kernel"])
     assert "of its own" in trace.data.run.notes[0]
+
+
+def test_it_gives_way_to_nvtx_ranges(launch):
+    with tl_trace.capture(host=True) as trace:
+        launch()
+        with torch.autograd.profiler.emit_nvtx():
+            launch()
+    assert list(trace.data.host["name"]) == ["count_kernel"] and "of its own" in trace.data.run.notes[0]

@@ -211,6 +211,50 @@ def test_each_turn_has_its_payload_and_what_the_writer_read_alone(loop, turns, t
     assert data.spans["cycles"][own].tolist() == [*steps, *(5 * k for k in steps)]
 
 
+@pytest.mark.parametrize("mode", ["timeline", "stats"])
+def test_a_loop_whose_body_changes_its_bounds_keeps_its_turns(mode, tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32) as block:
+            bound = T.alloc_var("int32", init=n)
+            for k in T.serial(T.if_then_else(block == 0, bound, 3)):  # the generated code works this out once
+                with T.trace("once"):
+                    spend(1)
+                bound += T.cast(k < 10, "int32")
+            bound = 0
+            for k in T.serial(bound, bound + 20):  # and this in each turn
+                with T.trace("again"):
+                    spend(1)
+                bound += T.cast(k < 25, "int32")
+
+    found = tallies(on_the_host(main, tmp_path, mode=mode)(5))
+    assert (found[0, 0, "once"][0], found[0, 0, "again"][0]) == (5, 45)
+
+
+def test_a_batch_that_the_writer_stores_alone_loses_no_tally(tmp_path):
+    def crowd():
+        for number in range(14):
+            with T.trace(f"alone {number}"):
+                T.evaluate(spend(1))
+
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32):
+            for _ in T.serial(n):
+                with T.trace("first"):
+                    spend(2)
+                with T.trace("second"):
+                    spend(3)
+                if T.get_thread_binding() == 0:
+                    crowd()
+            for _ in T.serial(n):
+                with T.trace("in lanes"):
+                    spend(1)
+
+    found = tallies(on_the_host(main, tmp_path, mode="stats")(9))
+    assert [found[0, 0, name] for name in ("first", "second")] == [(9, 18, 2, 2), (9, 27, 3, 3)]
+
+
 @kernels
 def test_tallies_are_exact(func, answers, tmp_path):
     run = on_the_host(func, tmp_path, mode="stats")

@@ -63,7 +63,18 @@ def test_a_sample_of_blocks_widens_the_uncertainty():
 
 def test_launches_after_the_timeline_ends_move_nothing():
     data, host, true = program(np.arange(6) ** 2 * 50_000, np.zeros(6, int), range(6))
-    assert (with_host(data, host.take(slice(6))).host["start_ns"] == true[:6]).all()
+    assert (with_host(data, host.take(slice(6)), last_launch=2).host["start_ns"] == true[:6]).all()
+    data, host, _ = program(np.arange(6) * 50_000, np.zeros(6, int), [4])
+    assert "unrelated" in with_host(data, host.take(slice(2)), last_launch=-1).run.notes[0]
+
+
+def test_a_graphs_launches_are_not_matched_by_their_numbers():
+    traced = range(168, 200)
+    starts = np.cumsum(np.random.default_rng(0).integers(15_000, 25_000, 200))
+    data, host, true = program(starts, np.zeros(200, int), traced)
+    by_node = np.array([n % 2 * 100 + n // 2 for n in traced])
+    placed = with_host(replace(data, launches=data.launches.replace(launch=by_node, index=by_node)), host)
+    assert (placed.host["start_ns"] == true).all()
 
 
 def test_a_timeline_with_no_traced_launch_says_so():

@@ -4,52 +4,57 @@ A process can run one profiler at a time, and a second spoils the first. So ours
 """
 
 import gc
+import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.profiler import profile
+from torch.autograd.profiler import emit_itt, emit_nvtx, profile
 
 from tl_trace.errors import OptionError
 from tl_trace.model import HOST, Columns
 from tl_trace.recording.interception import patched
+from tl_trace.recording.session import Session
 
+_STARTS = (profile, "_prepare_trace"), (emit_nvtx, "__enter__"), (emit_itt, "__enter__")  # of each kind of profiler
 _KINDS = {"Memcpy": "memcpy", "Memset": "memset"}  # by the first word of a name
 _ABSENT = "There is no host timeline: a torch.profiler was running already, and only one can."
 _CUT_SHORT = "The host's timeline ends where the program started a torch.profiler of its own, as only one can run."
 
 
 class HostTimeline:
-    def __init__(self, notes: dict[str, None]) -> None:
+    def __init__(self, session: Session) -> None:
         self.events = Columns(HOST)  # sorted by start, on the profiler's clock
-        self._notes = notes
+        self.last_launch = math.inf  # the number of the last traced launch among them
+        self._session = session
         self._profiler: Any = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         if not torch.cuda.is_available():
             raise OptionError("host=True records a GPU's timeline, and there is no GPU here; leave it out")
-        if _is_profiling():
-            self._notes[_ABSENT] = None
+        with ExitStack() as undo:
+            if _is_profiling():
+                self._session.notes[_ABSENT] = None
+            else:
+                self._start()
+                undo.callback(self._stop)
+                for owner, name in _STARTS:
+                    undo.enter_context(patched(owner, name, self._giving_way(getattr(owner, name))))
             yield
-            return
-        self._start()
-        prepare = profile._prepare_trace
 
-        def give_way(theirs: profile) -> None:
-            if self._profiler is not None:
-                self._notes[_CUT_SHORT] = None
+    def _giving_way(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(theirs: Any) -> Any:
+            if self._profiler is not None and getattr(theirs, "enabled", True):
+                self._session.notes[_CUT_SHORT] = None
+                kept = [launch.number for sample in self._session.ledger.samples for launch in sample.kept]
+                self.last_launch = max(kept, default=-1)
                 self._stop()
-            prepare(theirs)
+            return start(theirs)
 
-        try:
-            with patched(profile, "_prepare_trace", give_way):
-                yield
-        finally:
-            if self._profiler is not None:
-                self._stop()
+        return call
 
     def _start(self) -> None:
         everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # so that any thread can stop it
@@ -62,6 +67,8 @@ class HostTimeline:
 
     def _stop(self) -> None:
         profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return
         try:
             profiler.stop()
         except RuntimeError:  # the device has faulted, which the trace will say

@@ -16,8 +16,10 @@ from tl_trace.slots import Plan
 
 MOST_LAUNCHES = 1024  # kept per kernel
 _MOST_SHARING = 32
-_SHARING_PART = 16  # launches to come may have this part of what is free
+_SHARING_PART = 8
 _GOLDEN, _ALL = 0x9E3779B1, 1 << 32
+
+Group = tuple[int, tuple[Any, ...], Cpu, int]  # the bit length of a priority, a shape, a device and a stream
 
 
 class Kept(NamedTuple):
@@ -37,7 +39,6 @@ class Kept(NamedTuple):
 class Shared:
     """An allocation with places for several launches."""
 
-    key: tuple[Any, ...]  # what they must have in common
     plan: Plan
     address: int
     places: int
@@ -53,18 +54,17 @@ class Sample:
     threshold: int = _ALL
     offered: int = 0
     size: int = 0
-    shared: dict[int, Shared] = field(default_factory=dict)  # the latest, by the bit length of its priorities
+    shared: dict[Group, Shared] = field(default_factory=dict)  # the latest of each
 
-    def free_place(self, priority: int, key: tuple[Any, ...]) -> Shared | None:
-        shared = self.shared.get(priority.bit_length())
-        fits = shared and shared.taken < shared.places and shared.key == key
+    def free_place(self, group: Group) -> Shared | None:
+        shared = self.shared.get(group)
+        fits = shared and shared.taken < shared.places
         return shared if fits and len(self.kept) < MOST_LAUNCHES * self.kernels else None
 
-    def places_worth_making(self, priority: int, key: tuple[Any, ...], size: int, free: int) -> int:
-        """Twice as many as last time, if those were all used."""
-        last = self.shared.get(priority.bit_length())
-        wanted = 2 * last.places if last and last.key == key and last.taken == last.places else 1
-        return max(min(wanted, _MOST_SHARING, free // _SHARING_PART // size), 1)
+    def places_worth_making(self, group: Group, size: int, free: int) -> int:
+        """Twice as many as last time, but so few that the places left empty are a small part of the sample."""
+        wanted = 2 * self.shared[group].places if group in self.shared else 1
+        return max(min(wanted, _MOST_SHARING, min(free, self.size) // _SHARING_PART // size), 1)
 
     def offer(self) -> int | None:
         """The next launch's priority, or None if it is not in the sample."""
@@ -121,5 +121,5 @@ class Ledger:
                 launch.device.free(launch.address, launch.stream if threshold else 0)  # streams may be gone by the end
             sizes[stays] += launch.allocated
         sample.kept, sample.size = kept, sizes[True]
-        sample.shared = {bits: each for bits, each in sample.shared.items() if 1 << bits <= threshold}
+        sample.shared = {group: each for group, each in sample.shared.items() if 1 << group[0] <= threshold}
         self.used -= sizes[False]

@@ -216,8 +216,8 @@ class Function:
         self, shape: tuple[Any, ...], priority: int, device: devices.Cpu, stream: int
     ) -> tuple[Plan, int, int] | None:
         """A launch's plan and address, and the bytes that were allocated for it."""
-        ledger, key = self.session.ledger, (shape, device, stream)
-        if shared := self.sample.free_place(priority, key):
+        ledger, group = self.session.ledger, (priority.bit_length(), shape, device, stream)
+        if shared := self.sample.free_place(group):
             shared.taken += 1
             return shared.plan, shared.address + (shared.taken - 1) * shared.plan.size, 0
         plan = self._plan(shape, ledger.cap // 2)
@@ -228,15 +228,15 @@ class Function:
         free = ledger.make_room(self.sample, priority, size)
         if priority >= self.sample.threshold:
             return None
-        places = self.sample.places_worth_making(priority, key, size, free)
+        places = self.sample.places_worth_making(group, size, free)
         if places > 1 and (address := device.allocate(places * size, stream)):
-            self.sample.shared[priority.bit_length()] = Shared(key, plan, address, places)
+            self.sample.shared[group] = Shared(plan, address, places)
             return plan, address, places * size
         plan = plan if size <= free else self._plan(shape, free // 2)
         while plan is not None:
             size = plan.size
             if address := device.allocate(size, stream):
-                self.sample.shared[priority.bit_length()] = Shared(key, plan, address, 1)
+                self.sample.shared[group] = Shared(plan, address, 1)
                 return plan, address, size
             self.notes["The device was short of memory, so some launches have fewer blocks traced, or none."] = None
             plan = self._plan(shape, size // _SHRINKING)
