@@ -195,11 +195,12 @@ class Batcher:
             held.waiting.append((held.base + place, value))
         elif held.by_writer:
             stmts = [ir.helper(how, spare := held.base + _MOST_HELD + place, value)]
-            held.last_words.append(ir.helper("hand_to_turn", held.base + place, spare, held.lanes))
+            for half in range(1 + wide):
+                held.last_words.append(ir.helper("hand_to_turn", held.base + place + half, spare + half, held.lanes))
             self.most_values = max(self.most_values, spare + 2)
         elif held.lanes is not None:
             bits = ir.helper_value("uint32", "bits", value) if value.dtype == "float32" else value
-            stmts = [ir.helper("hold_in_turn", held.base + place, bits, held.lanes)]
+            stmts = [ir.helper("hold_wide_in_turn" if wide else "hold_in_turn", held.base + place, bits, held.lanes)]
         involved = kind == "data" and ir.find(value, MAY_TAKE_LINES)
         out += ir.aside(ir.sequence(stmts)) if involved else stmts
         held.values += [kind, "data"] if wide else [kind]

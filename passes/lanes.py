@@ -62,8 +62,7 @@ class LaneBatcher(Batcher):
         held.can_wait = lambda payload: (short or in_rounds) and _follows_from_the_turn(payload, loop)
         claim = self.claim_once()  # none, unless it was put off
         body = [*self.body(node, 0, held), *held.last_words]
-        fits = 0 < len(held.values) <= self.most_held(node) and "wide" not in held.values
-        if not fits or not (stores := self.store_in_lanes(held)):
+        if not 0 < len(held.values) <= self.most_held(node) or not (stores := self.store_in_lanes(held)):
             return []
         self.stored[node, 0] += held.records
 

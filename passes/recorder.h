@@ -106,6 +106,8 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 #define __tl_first_lane(i) __tl_v[i] = __tl_thread % __TL_WARP, __tl_v[i + 1] = 0
 #define __tl_next_lane(i) ++__tl_v[i + 1]
 #define __tl_hold_in_turn(at, value, i) __tl_v[at] = __tl_choose(__tl_v[i], __tl_v[i + 1], value, __tl_v[at])
+#define __tl_hold_wide_in_turn(at, value, i) \
+  { unsigned long long __tl_x = (value); __tl_hold_in_turn(at, __tl_x, i); __tl_hold_in_turn(at + 1, __tl_x >> 32, i); }
 #define __tl_hand_to_turn(at, from, i) __tl_hold_in_turn(at, __tl_from_first_lane(__tl_v[from]), i)
 #define __tl_lanes_begin(i, records, at_least)                      \
   if (__builtin_expect(__tl_v[i + 1] >= at_least, at_least == 1)) { \

@@ -61,10 +61,12 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 #define __tl_tally(lanes) __tl_add_ended(__tl_w, lanes)
 #define __tl_finish() __tl_close(__tl_l, __tl_w, __tl_ended)
 
-#define __tl_lanes_open(lane, turns, records)                        \
-  const unsigned __tl_first = __tl_from_first_lane(__tl_w.first);    \
-  const bool __tl_kept = lane < turns
-#define __tl_tally_turns(spot, from, until)                                                                  \
-  __tl_accumulate_warp(__tl_first != 0, __tl_kept, __tl_v[until] - __tl_v[from],                             \
-                       (unsigned long long*)__tl_address(__tl_l, __tl_first + spot * __TL_TALLY_RECORDS))
+// Between these, each lane that kept a turn is a writer to the slot of lane 0.
+#define __tl_lanes_open(lane, turns, records)                     \
+  const unsigned __tl_first = __tl_from_first_lane(__tl_w.first); \
+  const bool __tl_kept = lane < turns;                            \
+  const __tl_writer __tl_own_turn = {__tl_first, lane, __tl_kept && __tl_first}
+#define __tl_tally_turns(spot, from, until) \
+  __tl_accumulate_warp(__tl_first != 0, __tl_kept, __tl_v[until] - __tl_v[from], __tl_tally_of(__tl_l, __tl_own_turn, spot))
+#define __tl_tally_wide_turns(spot, from, until) __tl_add(__tl_l, __tl_own_turn, spot, __tl_wide(until) - __tl_wide(from))
 #define __tl_lanes_close(turns, records)

@@ -65,5 +65,6 @@ class Tallies(LaneBatcher):
             if event.edge != "begin":
                 if event.spot not in began:
                     return []
-                out.append(ir.helper("tally_turns", event.spot, began.pop(event.spot), held.base + event.clock))
+                how = "tally_wide_turns" if held.values[event.clock] == "wide" else "tally_turns"
+                out.append(ir.helper(how, event.spot, began.pop(event.spot), held.base + event.clock))
         return [] if began else out

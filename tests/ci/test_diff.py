@@ -115,6 +115,19 @@ def test_no_range_is_blamed_for_time_outside_the_blocks():
     assert "no range clearly accounts for the change" in said(changes)
 
 
+def test_no_range_is_blamed_for_a_change_that_tracing_hides():
+    base = serial({"mma": 80_000, "store": 20_000})
+    base = with_kernel(base, untraced_ns=tuple(base.data.launches["duration_ns"] * 0.9))
+    slower = tuple(ns * 1.1 for ns in base.data.kernels[0].untraced_ns)
+    hidden, shown = (
+        compare(base, with_kernel(serial({"mma": mma, "store": 29_000}), untraced_ns=slower))
+        for mma in (70_000, 80_000)
+    )
+    assert (hidden.verdict, hidden.kernels[0].cause) == ("regression", None)
+    assert "tracing hides it" in said(hidden)
+    assert shown.kernels[0].cause.name == "store" and "tracing hides it" not in said(shown)
+
+
 def test_single_launches_show_their_changes_but_no_interval():
     changes = compare(run(1, launches=1, noise=0), run(2, launches=1, noise=0, mma=11000))
     assert "consumer / mma 80.0 µs 88.0 µs +8.00 µs +9.6% unsure" in said(changes) and "±" not in said(changes)

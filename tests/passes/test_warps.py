@@ -212,6 +212,27 @@ def test_each_turn_has_its_payload_and_what_the_writer_read_alone(loop, turns, t
 
 
 @pytest.mark.parametrize("mode", ["timeline", "stats"])
+def test_lanes_keep_turns_that_outlast_the_wrap(mode, tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32):
+            for k in T.serial(n):
+                with T.trace("long"):
+                    spend_long(T.cast(k, "int64") * 2**31 + 5)
+                if T.get_thread_binding() == 0:
+                    spend(1)
+                    with T.trace("alone"):
+                        spend_long(T.cast(k, "int64") + 2**33)
+                    spend(1)
+                T.sync_threads()
+
+    data = on_the_host(main, tmp_path, mode=mode)(40)
+    for name, cycles in ("long", [k * 2**31 + 5 for k in range(40)]), ("alone", [k + 2**33 for k in range(40)]):
+        assert tallies(data)[1, 0, name] == (40, sum(cycles), cycles[0], cycles[-1])
+        assert mode == "stats" or spans(data)[1, 0, name] == cycles
+
+
+@pytest.mark.parametrize("mode", ["timeline", "stats"])
 def test_a_loop_whose_body_changes_its_bounds_keeps_its_turns(mode, tmp_path):
     @T.prim_func
     def main(n: T.int32):

@@ -27,7 +27,7 @@ static std::deque<std::barrier<>> barriers;  // the block's, then each warp's
 static std::vector<u64> posted;              // a word for each thread to show the others
 static std::mutex memory;
 
-static void spend(int count) { cycles += count; }
+static void spend(long long count) { cycles += count; }
 namespace tl { using ::spend; }
 
 static void __tl_warp_sync() { barriers[1 + threadIdx.x / 32].arrive_and_wait(); }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tl_trace.analysis import gates
 from tl_trace.analysis.changes import RangeChange, cause, clock_ratio, range_changes, same_blocks
-from tl_trace.analysis.estimates import Interval, Measure
+from tl_trace.analysis.estimates import Interval, Measure, difference
 from tl_trace.analysis.gates import Gate, Outcome
 from tl_trace.analysis.matching import grid_text, other_shapes, pair_kernels, require_alike
 from tl_trace.analysis.measurements import KernelMeasures, Side
@@ -14,6 +14,7 @@ from tl_trace.errors import ComparisonError
 from tl_trace.settings import Settings
 
 EXIT_CODES = {"error": 2, "regression": 1, "inconclusive": 3, "pass": 0}  # the gravest verdict first
+_HIDDEN = 'Traced launches hardly show this: it lies outside the blocks, or tracing hides it. Try detail="markers".'
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ def _kernel_change(
     moved = abs(interval.value) > interval.margin
     comparable = base.ranges and new.ranges and base.detail == new.detail
     ranges = range_changes(base, new, settings.noise_floor, 1 - settings.confidence) if comparable else []
-    first = cause(ranges, interval.value) if moved else None
+    hidden = moved and bool(ranges) and _twins_hide(base, new, interval.value, settings)
+    first = cause(ranges, interval.value) if moved and not hidden else None
     return replace(
         change,
         status=("slower" if interval.value > 0 else "faster") if moved else "same" if interval.bounded else "unsure",
@@ -154,8 +156,17 @@ def _kernel_change(
         clock_change=clock_ratio(base, new) - 1,
         cause=first,
         ranges=tuple(sorted(ranges, key=lambda range_: range_ is not first)),
-        notes=(*_notes(base, new, basis), *_drop_notes(base, new)),
+        notes=(*[_HIDDEN] * hidden, *_notes(base, new, basis), *_drop_notes(base, new)),
     )
+
+
+def _twins_hide(base: KernelMeasures, new: KernelMeasures, change_ns: float, settings: Settings) -> bool:
+    """Whether the traced launches, from which the ranges come, clearly show less than half of the kernel's change."""
+    if not (base.all_blocks and new.all_blocks and base.traced_ns and new.traced_ns):
+        return False
+    floor = settings.noise_floor * base.traced_ns.mean
+    traced = difference(base.traced_ns, new.traced_ns, floor, 1 - settings.confidence)
+    return max(traced.low / change_ns, traced.high / change_ns) < 1 / 2
 
 
 def _notes(base: KernelMeasures, new: KernelMeasures, basis: str) -> Iterator[str]:
