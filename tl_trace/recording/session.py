@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import tvm_ffi
@@ -33,8 +34,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.paused = False  # this thread's launches are the autotuner's
         self.call: tuple[Function, int, int, int | None] | None = None  # function, number, index and priority
-        self.fields = ctypes.create_string_buffer(_FIELDS.size)
-        self.address = ctypes.addressof(self.fields)
+        fields = ctypes.create_string_buffer(_FIELDS.size)
+        self.address, self.set_fields = ctypes.addressof(fields), partial(_FIELDS.pack_into, memoryview(fields), 0)
 
 
 this_thread = _Thread()
@@ -45,7 +46,7 @@ def acquire(kernel: int, x: int, y: int, z: int, needed: int, wished: int) -> in
     if (call := this_thread.call) is not None:
         try:
             if fields := call[0].fields(kernel, (x, y, z), needed, wished, call[1], call[2], call[3]):
-                _FIELDS.pack_into(this_thread.fields, 0, *fields)
+                this_thread.set_fields(*fields)
                 return this_thread.address
         except Exception as error:  # the launch goes ahead, and records nothing
             call[0].notes[f"A launch ran unrecorded: {error}."] = None
