@@ -28,6 +28,23 @@ def test_a_spin_reads_its_length(ns):
     assert trace.spans["duration_ns"].to_pylist() == pytest.approx([ns] * 64, rel=0.01)
 
 
+@pytest.mark.parametrize("mode", ["timeline", "stats"])
+def test_a_loop_around_the_users_own_function_reads_each_turn(mode):
+    @T.prim_func
+    def main(Ns: T.Tensor((1,), "int64")):
+        with T.Kernel(1, threads=64, prelude=GPU_SPIN):
+            for k in T.serial(40):
+                with T.trace("spin"):
+                    spin(Ns[0] + 1000 * k)
+
+    wanted = [100_000 + 1000 * k for k in range(40)]
+    trace = traced(main, torch.tensor(wanted[:1], device="cuda"), mode=mode)
+    totals, ghz = trace.data.totals, trace.data.launches["clock_ghz"][0]
+    found = totals["count"][0], totals["cycles"][0] / ghz, totals["min"][0] / ghz, totals["max"][0] / ghz
+    assert found == pytest.approx((40, sum(wanted), wanted[0], wanted[-1]), rel=0.01)
+    assert mode == "stats" or trace.spans["duration_ns"].to_pylist() == pytest.approx(wanted, rel=0.01)
+
+
 def test_narrow_readings_cross_the_wrap():
     @T.prim_func
     def main(Out: T.Tensor((1,), "int32")):
