@@ -25,7 +25,6 @@ from pathlib import Path
 from threading import BrokenBarrierError
 
 import numpy as np
-from scipy.stats import trim_mean
 
 import tl_trace
 from tl_trace import baselines
@@ -36,21 +35,45 @@ from tl_trace.settings import Settings, parse_share
 PLANTED_IN = {"gemm": "mma", "attention": "softmax", "norm": "scale", "reduction": "store"}
 PLANTED_ON_CPU = {"cpu_sums": "store"}
 SLOWDOWN = 0.03
+CALIBRATIONS = 3  # of each kernel, in different processes
 ARCHIVE = "samples.zip"
 
 
-def calibrate(built):
-    """The delay that slows the untraced kernel by `SLOWDOWN`, found by halving its range of powers of two."""
+def slowdowns(built, delays, device, seconds):
+    """Each delay's untraced slowdown, from launches in shuffled order with L2 flushed, as `profile` times them."""
+    import torch
 
-    def untraced_ns(delay):
-        times = tl_trace.profile(built.launcher(delay), launches=0).data.kernels[0].untraced_ns
-        return trim_mean(times, 0.2)
+    cache = torch.empty(2**28 if device == "cuda" else 1, dtype=torch.int8, device=device)
+    times, end = {delay: [] for delay in (0, *delays)}, time.monotonic() + seconds
+    while time.monotonic() < end or len(times[0]) < 5:
+        for delay in random.sample(list(times), len(times)):
+            launch = built.launcher(delay)
+            if device == "cpu":
+                start = time.perf_counter()
+                launch()
+                times[delay].append(time.perf_counter() - start)
+                continue
+            before, after = torch.cuda.Event(True), torch.cuda.Event(True)
+            cache.zero_()
+            torch.cuda._sleep(1_000_000)  # the launch is queued before the card gets to it
+            before.record()
+            launch()
+            after.record()
+            after.synchronize()
+            times[delay].append(before.elapsed_time(after))
+    return np.array([np.median(times[delay]) for delay in delays]) / np.median(times[0]) - 1
 
-    wanted, low, high = untraced_ns(0) * (1 + SLOWDOWN), 7, 15
-    for _ in range(8):
-        middle = (low + high) / 2
-        low, high = (middle, high) if untraced_ns(round(2**middle)) < wanted else (low, middle)
-    return round(2 ** ((low + high) / 2))
+
+def calibrate(built, device):
+    """The delay that slows the kernel by `SLOWDOWN`: a coarse ladder, then fine ones until one brackets it."""
+    delays = [2**power for power in range(5, 16)]
+    for attempt, seconds in enumerate((0.2, 0.6, 0.4, 0.4, 0.4)):
+        rising = np.maximum.accumulate(slowdowns(built, delays, device, seconds))
+        delay = float(np.interp(SLOWDOWN, rising, delays))
+        if attempt and rising[0] < SLOWDOWN < rising[-1]:
+            break
+        delays = sorted({round(delay * factor) for factor in (0.6, 0.8, 0.9, 1, 1.1, 1.25, 1.6)})
+    return round(delay)
 
 
 def prepare(name, device):
@@ -89,10 +112,11 @@ def worker(number, count, names, device, folder, card, barrier, deadline):
 
     def find_delay(name):
         with card:
-            (folder / f"{name}.delay").write_text(str(calibrate(kernels[name])))
+            (folder / f"{name}.{number}.delay").write_text(str(calibrate(kernels[name], device)))
 
     def sample(name, side):
-        delay = int((folder / f"{name}.delay").read_text()) if side == "slow" else 0
+        delays = [int(path.read_text()) for path in folder.glob(f"{name}.*.delay")]
+        delay = round(np.median(delays)) if side == "slow" else 0
         with card:
             if time.time() > deadline:
                 return
@@ -115,7 +139,7 @@ def worker(number, count, names, device, folder, card, barrier, deadline):
         if name not in own:
             attempt(load, name)
     meet()
-    for name in own:
+    for name in (CALIBRATIONS * names)[number::count]:
         attempt(find_delay, name)
     meet()
     if number == 0:
@@ -193,7 +217,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--short", action="store_true", help="3 processes in place of 11")
     parser.add_argument("--cpu", action="store_true", help="a dry run on TileLang's CPU target")
-    parser.add_argument("--seconds", type=float, default=130, help="stop measuring this long after the start")
+    parser.add_argument("--seconds", type=float, default=120, help="stop measuring this long after the start")
     parser.add_argument("--evaluate", action="store_true", help="measure nothing")
     parser.add_argument("--against", type=Path, help="the folder of another machine's run")
     parser.add_argument("--floor", type=lambda text: parse_share("--floor", text), default=Settings.noise_floor)
