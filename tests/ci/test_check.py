@@ -59,6 +59,15 @@ def test_runs_that_disagree_are_inconclusive():
     assert "spread between processes" in said(changes)
 
 
+def test_a_kernel_of_microseconds_needs_several_runs():
+    # One build in ten processes on an H200, in ns.
+    runs = [serial({"sum": ns}) for ns in (7326, 7364, 7461, 7367, 7404, 7550, 7494, 7339, 7360, 7439)]
+    changes = compare(runs[0], runs[5])
+    assert changes.verdict == "inconclusive" and "or raise the threshold" in said(changes)
+    assert compare(runs[0], runs[5], threshold="8%").verdict == "pass"
+    assert compare(runs[:5], runs[5:]).verdict == "pass"
+
+
 def test_a_run_given_twice_counts_once():
     assert compare([run(1), run(1), run(3)], run(2)).kernels[0].base_ns.runs == 2
 

@@ -9,24 +9,25 @@ import pytest
 
 from tl_trace.cli import main
 
+# Its launches are far shorter than a time slice, so that a busy machine disturbs few of them.
 KERNEL = """
 import os
 import tilelang, tilelang.language as T, torch
 import tl_trace
 
 @T.prim_func
-def decay(X: T.Tensor((4, 2048), "float32"), Y: T.Tensor((4,), "float32"), passes: T.int32):
+def decay(X: T.Tensor((4, 512), "float32"), Y: T.Tensor((4,), "float32"), passes: T.int32):
     with T.Kernel(4) as row:
         with T.trace("sum"):
-            for j in T.serial(2048):
+            for j in T.serial(512):
                 Y[row] = Y[row] * 0.5 + X[row, j]
         with T.trace("refine"):
             for _ in T.serial(passes):
-                for j in T.serial(2048):
+                for j in T.serial(512):
                     Y[row] = Y[row] * 0.25 + X[row, j]
 
 kernel = tilelang.compile(decay, target="c", execution_backend="cython")
-x, y = torch.ones(4, 2048), torch.zeros(4)
+x, y = torch.ones(4, 512), torch.zeros(4)
 
 def test_decay(kernel_perf):
     trace = kernel_perf(lambda: kernel(x, y, int(os.environ["PASSES"])))

@@ -164,7 +164,7 @@ def _twins_hide(base: KernelMeasures, new: KernelMeasures, change_ns: float, set
     """Whether the traced launches, from which the ranges come, clearly show less than half of the kernel's change."""
     if not (base.all_blocks and new.all_blocks and base.traced_ns and new.traced_ns):
         return False
-    floor = settings.noise_floor * base.traced_ns.mean
+    floor = gates.time_floor(base.traced_ns, settings)
     traced = difference(base.traced_ns, new.traced_ns, floor, 1 - settings.confidence)
     return max(traced.low / change_ns, traced.high / change_ns) < 1 / 2
 

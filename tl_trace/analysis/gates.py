@@ -10,7 +10,7 @@ from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 from tl_trace.analysis.wording import counted, duration, percent
 from tl_trace.settings import Limits, Settings, matches
 
-FLOOR_NS = 32.0  # a tick of the GPU's timer; what the floor comes to for the shortest kernels
+FLOOR_NS = 64.0  # how much even the shortest kernel varies between processes; benchmarks/false_alarms.py measures it
 SAME_CLOCK = 0.005  # rates closer than this are one rate
 RULED_OUT = 1.5  # a pass always rules out a slowdown of this many thresholds
 
@@ -85,7 +85,9 @@ class Gate:
         if steady.interval(alpha).margin < 0.8 * margin:
             side = "the base" if self.base and self.base.error > self.new.error else "the new side"
             return f"launches scatter too much to tell: measure more launches of {side}, on an idle card"
-        return "too close to tell from the spread between processes: give several runs, each from its own process"
+        advice = "too close to tell from the spread between processes: give several runs, each from its own process"
+        too_fine = self.base and margin >= self.limit * self.base.mean
+        return f"{advice}, or raise the threshold above the margin" if too_fine else advice
 
 
 def times(base: KernelMeasures | None, new: KernelMeasures) -> tuple[str, Measure | None, Measure | None]:
@@ -109,7 +111,7 @@ def time_gate(base: KernelMeasures, new: KernelMeasures, settings: Settings) -> 
     _, was, now = times(base, new)
     assert was and now
     threshold = _merged(_limits(new, settings)).threshold or settings.threshold
-    return Gate("time", threshold, now, was, _floor(was, settings), clock_ratio(base, new))
+    return Gate("time", threshold, now, was, time_floor(was, settings), clock_ratio(base, new))
 
 
 def configured_gates(base: KernelMeasures | None, new: KernelMeasures, settings: Settings) -> Iterator[Gate | Outcome]:
@@ -118,7 +120,7 @@ def configured_gates(base: KernelMeasures | None, new: KernelMeasures, settings:
     limits = _merged(tables)
     time = new.untraced_ns or (new.traced_ns if new.all_blocks else None)
     if limits.max_time and time:
-        yield Gate("time budget", limits.max_time, time, floor=_floor(time, settings))
+        yield Gate("time budget", limits.max_time, time, floor=time_floor(time, settings))
     elif limits.max_time:
         yield Outcome("time budget", "inconclusive", "only some blocks were timed; measure it with tl_trace.profile")
     if not new.ranges or (base and not base.ranges):
@@ -162,7 +164,7 @@ def _range_gates(
                 yield Outcome(title, "error", "it has a threshold but no time in the base; update the baseline")
 
 
-def _floor(time: Measure, settings: Settings) -> float:
+def time_floor(time: Measure, settings: Settings) -> float:
     return math.hypot(settings.noise_floor * time.mean, FLOOR_NS)
 
 
