@@ -113,8 +113,8 @@ def measure(case: Case) -> Generator[None, None, Measurement]:
 
 
 def _decoding_rate(case: Case, records_a_block: int) -> float:
-    """On one batch's blocks, after a launch that sets up its host buffers. Writing its file is not counted."""
-    launch = launch_of(Case(case.kernel, (1, *case.shape[1:])), "cuda")
+    """On four heads' blocks, after a launch that sets up its host buffers. Writing its file is not counted."""
+    launch = launch_of(Case(case.kernel, (1, 4, *case.shape[2:])), "cuda")
     with session(buffer_size=32768):  # a new build: Proton decodes only kernels that were loaded in its session
         run = launch.function[launch.grid]
         for _ in range(2):

@@ -60,10 +60,11 @@ def test_runs_that_disagree_are_inconclusive():
 
 
 def test_a_kernel_of_microseconds_needs_several_runs():
-    # One build in ten processes on an H200, in ns.
-    runs = [serial({"sum": ns}) for ns in (7326, 7364, 7461, 7367, 7404, 7550, 7494, 7339, 7360, 7439)]
+    # One build in ten processes on an H200, in ns. The synthetic clock runs at 2 GHz.
+    runs = [serial({"sum": 2 * ns}) for ns in (7326, 7364, 7461, 7367, 7404, 7550, 7494, 7339, 7360, 7439)]
     changes = compare(runs[0], runs[5])
     assert changes.verdict == "inconclusive" and "or raise the threshold" in said(changes)
+    assert {range_.status for range_ in changes.kernels[0].ranges} == {"same"}
     assert compare(runs[0], runs[5], threshold="8%").verdict == "pass"
     assert compare(runs[:5], runs[5:]).verdict == "pass"
 

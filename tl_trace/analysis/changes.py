@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tl_trace.analysis.estimates import Interval, Measure, difference
 from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 
+FLOOR_NS = 64.0  # how much even the shortest kernel varies between processes; benchmarks/false_alarms.py measures it
 # Between processes a range is taken to vary by this many noise floors of its own time, and this many of its
 # kernel's, as time moves between neighbours and between waits.
 RANGE_FLOORS, NEIGHBOUR_FLOORS = 1.0, 0.5
@@ -61,7 +62,9 @@ class RangeTimes:
         return replace(self.kernel.ranges[0].own, mean=half, error=half, spread=0.0)
 
     def floor(self, time: Measure, noise_floor: float) -> float:
-        return noise_floor * (RANGE_FLOORS * time.mean + NEIGHBOUR_FLOORS * self.block_cycles * self.ns_per_cycle)
+        kernel_ns = self.block_cycles * self.ns_per_cycle
+        relative = noise_floor * (RANGE_FLOORS * time.mean + NEIGHBOUR_FLOORS * kernel_ns)
+        return math.hypot(relative, FLOOR_NS * time.mean / kernel_ns if kernel_ns else 0.0)
 
 
 def same_blocks(base: KernelMeasures, new: KernelMeasures) -> bool:

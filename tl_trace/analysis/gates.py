@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tl_trace.analysis.changes import RangeTimes, clock_ratio
+from tl_trace.analysis.changes import FLOOR_NS, RangeTimes, clock_ratio
 from tl_trace.analysis.estimates import MIN_LAUNCHES, Interval, Measure, difference, excess
 from tl_trace.analysis.measurements import KernelMeasures, RangeMeasures
 from tl_trace.analysis.wording import counted, duration, percent
 from tl_trace.settings import Limits, Settings, matches
 
-FLOOR_NS = 64.0  # how much even the shortest kernel varies between processes; benchmarks/false_alarms.py measures it
 SAME_CLOCK = 0.005  # rates closer than this are one rate
 RULED_OUT = 1.5  # a pass always rules out a slowdown of this many thresholds
 
