@@ -13,6 +13,7 @@ from tl_trace.passes.appending import Timeline
 from tl_trace.passes.barriers import Barriers
 from tl_trace.passes.batching import Batcher
 from tl_trace.passes.build import Build
+from tl_trace.passes.merged import MergedIfs
 from tl_trace.passes.placement import Placer
 from tl_trace.passes.tallying import Tallies
 from tl_trace.passes.threads import Threads
@@ -55,6 +56,8 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
     if unsettled:
         threads.spread([frame.top], everyone)
     team = roles.elect(root, threads)
+    merged = MergedIfs(tracker.tags)
+    merged.part(root)
     placer = Placer(root, build, Barriers(root, threads, team), values)
     spots = placer.spots
     checks.check_queues(spots, team)
@@ -101,7 +104,9 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
             size = (start[0] + start[1] * len(writers)) * records.RECORD_BYTES
             layout = replace(layout, shared_capacity=start[1] - layout.slack, launch_shared=size)
     claim = ir.helper("claim", frame.block, *start, *lanes)
-    body = [ir.rewrite(stmt, lambda each: claim if each.same_as(batcher.claim) else None) for stmt in body]
+    body = [
+        ir.rewrite(stmt, lambda each: claim if each.same_as(batcher.claim) else None) for stmt in merged.rejoined(body)
+    ]
     opening = [ir.helper("start", batcher.most_values, *threads.shape)]
     opening += [ir.helper("keep", len(spots))] * (build.mode == "stats")
     if build.watch:

@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 
 from tl_trace.passes import instructions, ir
-from tl_trace.passes.batching import MAY_TAKE_LINES, Batcher, Held
+from tl_trace.passes.batching import MAY_TAKE_LINES, Batcher, Held, is_wide
 from tl_trace.passes.build import Build
 from tl_trace.passes.threads import Threads
 from tl_trace.passes.tree import Node
@@ -47,6 +47,7 @@ class LaneBatcher(Batcher):
         payloads = [mark.payload for each in inside for mark in (*each.before, *each.after) if mark.payload is not None]
         return (
             not any(map(self.needs_empty_hands, inside))
+            and not (is_wide(node.children[0]) and self._stores_itself(node))  # seconds would part batches of one turn
             and self.threads.by_whole_warps(node.children[0])
             and all(payload.dtype != "int64" and self.threads.same_in_each_warp(payload) for payload in payloads)
         )

@@ -121,6 +121,11 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
 #define __tl_round_begin(i, variable) for (__tl_v[i + 1] = 0;; ++variable) {
 #define __tl_round_end(i, more) if ((++__tl_v[i + 1] == __TL_WARP) | !(more)) break; }
 
+// Between the last two, every thread that came to an `if` runs, whether it took it or not.
+#define __tl_before_if(number) bool __tl_taken_##number = false
+#define __tl_leave_if(number) __tl_taken_##number = true; }
+#define __tl_reenter_if(number) if (__tl_taken_##number) {
+
 // A warp is held at a block barrier only some cycles after it, and a clock read would slip through before that.
 // The assembler waits those cycles out in front of a warp barrier, which costs nothing else here.
 #define __tl_after_barrier() __tl_warp_sync()

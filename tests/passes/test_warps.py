@@ -232,6 +232,63 @@ def test_lanes_keep_turns_that_outlast_the_wrap(mode, tmp_path):
         assert mode == "stats" or spans(data)[1, 0, name] == cycles
 
 
+def test_a_branch_in_a_loop_of_seconds_spoils_no_earlier_span(tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32):
+            for _ in T.serial(8):
+                with T.trace("warm"):
+                    spend(10)
+            for k in T.serial(n):
+                with T.trace("step"):
+                    spend_long(2**30)
+                if k == 5:
+                    with T.trace("rare"):
+                        spend(7)
+
+    found = spans(on_the_host(main, tmp_path)(8))
+    assert [found[1, 0, name] for name in ("warm", "step", "rare")] == [[10] * 8, [2**30] * 8, [7]]
+
+
+@pytest.mark.parametrize("mode", ["timeline", "stats"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_ranges_keep_their_edges_in_ifs_that_the_compiler_merges(mode, nested, tmp_path):
+    @T.macro
+    def sometimes(k, n, cycles):
+        if k % 3 == 0:
+            if nested:
+                if n > 0:
+                    spend(cycles)
+            else:
+                spend(cycles)
+
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=64):
+            for k in T.serial(n):
+                with T.trace("ends inside"):
+                    spend(1)
+                    sometimes(k, n, 10)
+                sometimes(k, n, 20)
+                with T.trace("only an if"):
+                    sometimes(k, n, 40)
+                with T.trace("begins inside", payload=k):
+                    sometimes(k, n, 80)
+                    spend(2)
+                if k % 2 == 0:
+                    with T.trace("within"):
+                        sometimes(k, n, 3)
+                    if k > 30:
+                        spend(4)
+
+    data = on_the_host(main, tmp_path, mode=mode)(40)
+    assert tallies(data)[1, 0, "within"] == (20, 21, 0, 3)
+    for name, always, more in ("ends inside", 1, 10), ("only an if", 0, 40), ("begins inside", 2, 80):
+        cycles = [always + more * (k % 3 == 0) for k in range(40)]
+        assert tallies(data)[1, 0, name] == (40, sum(cycles), always, always + more)
+        assert mode == "stats" or spans(data)[1, 0, name] == cycles
+
+
 @pytest.mark.parametrize("mode", ["timeline", "stats"])
 def test_a_loop_whose_body_changes_its_bounds_keeps_its_turns(mode, tmp_path):
     @T.prim_func
