@@ -1,5 +1,6 @@
 """What a marker costs the kernel, and a launch and its records the host: python -m benchmarks.costs"""
 
+import argparse
 import io
 import statistics
 import time
@@ -14,6 +15,7 @@ import torch
 
 import tl_trace
 from benchmarks.slowdown import edges_in, launcher
+from benchmarks.turns import require_gpu
 from examples.attention import attention
 from tl_trace import assembling
 from tl_trace.recording import collecting
@@ -141,6 +143,8 @@ def _attention(batch: int) -> Callable[[], Any]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    require_gpu()
     with ProcessPoolExecutor(8, get_context("spawn")) as pool:  # fills TileLang's disk cache
         jobs = [pool.submit(marker_cycles, *loop) for loop in LOOPS]
         jobs += [pool.submit(_build_twin, filling, blocks, "auto") for blocks in GRIDS]

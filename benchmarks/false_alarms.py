@@ -25,6 +25,7 @@ from pathlib import Path
 from threading import BrokenBarrierError
 
 import numpy as np
+from turns import require_gpu
 
 import tl_trace
 from tl_trace import baselines
@@ -222,7 +223,12 @@ def main():
     parser.add_argument("--against", type=Path, help="the folder of another machine's run")
     parser.add_argument("--floor", type=lambda text: parse_share("--floor", text), default=Settings.noise_floor)
     args = parser.parse_args()
+    for folder in filter(None, (args.evaluate and args.out, args.against)):
+        if not (folder / ARCHIVE).is_file():
+            parser.error(f"{folder} holds no {ARCHIVE}; give the folder of a run")
     if not args.evaluate:
+        if not args.cpu:
+            require_gpu()
         record(args.out, 3 if args.short else 11, "cpu" if args.cpu else "cuda", args.seconds)
     results = evaluate(args.out, args.against, replace(Settings(), noise_floor=args.floor))
     print(json.dumps(results, indent=2))

@@ -1,5 +1,6 @@
 """What tracing costs the example kernels, with every block traced: python -m benchmarks.slowdown"""
 
+import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +14,7 @@ import torch
 
 import tl_trace
 from benchmarks.timing import Variant, interleaved, slowdown
+from benchmarks.turns import require_gpu
 from examples.attention import FAST_MATH, attention
 from examples.gemm import gemm
 from examples.roles import roles
@@ -68,6 +70,8 @@ def _warm_cache(case: str, way: str) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    require_gpu()
     with ProcessPoolExecutor(16, get_context("spawn")) as pool:
         list(pool.map(_warm_cache, *zip(*((case, way) for case in CASES for way in WAYS), strict=True)))
     print(torch.cuda.get_device_name())

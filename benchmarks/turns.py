@@ -15,6 +15,7 @@ A job that raises, crashes or overruns becomes a `Failure` and costs the others 
 import multiprocessing
 import os
 import pkgutil
+import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -108,6 +109,13 @@ def take_turns(jobs: dict[str, Job], width: int, build_seconds: float, turn_seco
         for worker in workers.values():
             worker.process.join()
     return {name: workers[name].result if name in workers else Failure("no time was left to build it") for name in jobs}
+
+
+def require_gpu() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a Hopper GPU, and torch finds no GPU")
 
 
 def cores() -> int:

@@ -9,7 +9,7 @@ traces of the limits are tests/fixtures/limits.
 import argparse
 from pathlib import Path
 
-from benchmarks.turns import Failure, Job, cores, take_turns
+from benchmarks.turns import Failure, Job, cores, require_gpu, take_turns
 
 # The keys of `LIMITS` and `GUIDE` in known_limits.py, which only the jobs' own processes import.
 CASES = {
@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--only", choices=CASES)
     parser.add_argument("--build-seconds", type=float, default=60, help="cases not built by then are left out")
     args = parser.parse_args()
+    require_gpu()
     args.out.mkdir(parents=True, exist_ok=True)
     archive = args.out / "verdicts.zip"
     archive.unlink(missing_ok=True)

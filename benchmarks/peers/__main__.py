@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.peers.cases import CASES
 from benchmarks.peers.tables import OURS, Results, publish
-from benchmarks.turns import Job, cores, take_turns
+from benchmarks.turns import Job, cores, require_gpu, take_turns
 
 PROFILERS = {
     OURS: "on_tilelang:ours",
@@ -44,8 +44,7 @@ def main() -> None:
     cases = [name for name in CASES if any(part in name for part in args.only)]
     if not cases:
         sys.exit(f"--only matches none of {', '.join(CASES)}")
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a Hopper GPU, and torch finds no GPU")
+    require_gpu()
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or each JAX process takes most of the GPU's memory
     jobs = {

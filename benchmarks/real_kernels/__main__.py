@@ -21,7 +21,7 @@ from pathlib import Path
 
 from benchmarks.real_kernels.cases import CASES
 from benchmarks.real_kernels.results import publish
-from benchmarks.turns import Failure, Job, cores, take_turns
+from benchmarks.turns import Failure, Job, cores, require_gpu, take_turns
 
 
 def parser() -> argparse.ArgumentParser:
@@ -82,6 +82,7 @@ def main() -> int:
         }
         if not jobs:
             sys.exit(f"--only matches none of {', '.join(CASES)}")
+        require_gpu()
         os.environ["TILELANG_CACHE_DIR"] = f"{scratch}/cache"  # build times are those of a cold cache
         results = take_turns(jobs, args.jobs, args.build_seconds, args.turn_seconds)
         publish(results, args.out)

@@ -66,6 +66,14 @@ def test_mistakes_stop_it_before_the_script_runs(tmp_path, words, message):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and message in done.stderr
 
 
+def test_an_option_that_cannot_be_met_leaves_the_last_trace(tmp_path):
+    (tmp_path / "job.py").write_text(KERNEL)
+    (tmp_path / "job.tltrace").write_text("the last one")
+    done = tl_trace_command(tmp_path, "run", "--host", "job.py", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2 and "there is no GPU" in done.stderr and "Traceback" not in done.stderr
+    assert "result" not in done.stdout and (tmp_path / "job.tltrace").read_text() == "the last one"
+
+
 def test_a_slow_kernel_is_shown_while_it_runs(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch, tilelang, tilelang.language as T\n"

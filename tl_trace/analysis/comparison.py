@@ -14,7 +14,7 @@ from tl_trace.errors import ComparisonError
 from tl_trace.settings import Settings
 
 EXIT_CODES = {"error": 2, "regression": 1, "inconclusive": 3, "pass": 0}  # the gravest verdict first
-_HIDDEN = 'Traced launches hardly show this: it lies outside the blocks, or tracing hides it. Try detail="markers".'
+_HIDDEN = "Traced launches hardly show this: it lies outside the blocks, or tracing hides it. Fewer ranges may show it."
 
 
 @dataclass(frozen=True)

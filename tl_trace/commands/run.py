@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tl_trace import scripts
 from tl_trace.activation import after_tilelang
-from tl_trace.errors import FileError, OptionError
+from tl_trace.errors import FileError, OptionError, TraceError
 from tl_trace.model import Run, TraceData
 from tl_trace.options import CHOICES, Options
 from tl_trace.trace import Trace
@@ -48,10 +48,20 @@ def run(args: argparse.Namespace) -> int:
     output = _output(args.output or f"{script.name}.tltrace")
     process = os.getpid()
     traces = [Trace(TraceData(Run(version=__version__, notes=(_NO_TILELANG,))))]
+    refusals: list[TraceError] = []
+
+    def start() -> None:
+        try:
+            traces.append(tracing.enter_context(_recording(options, output)))
+        except TraceError as error:
+            refusals.append(error)
+            sys.exit()  # ends the script, with no traceback
+
     with ExitStack() as tracing:
-        # The script imports TileLang itself, so that what it sets up before that still holds.
-        after_tilelang(lambda: traces.append(tracing.enter_context(_recording(options, output))))
+        after_tilelang(start)  # the script imports TileLang itself, so that what it sets up before that still holds
         code = script.run()
+        if refusals:
+            raise refusals[0]
         if os.getpid() != process:  # a forked child
             tracing.pop_all()
             return code
