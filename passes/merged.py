@@ -63,26 +63,24 @@ class MergedIfs:
 
 def _cuts(node: Node) -> dict[int, Origin]:
     """Where in its body each part starts, and the `if` of the source that it is; nothing if there is one part."""
+    origins = [[each.origin for each in child.walk() if each.origin and not each.bodies] for child in node.children]
+    paths = [origin.parents for each in origins for origin in each]
+    depth = sum(len(set(level)) == 1 for level in zip(*paths, strict=False))  # of the ifs that were merged, if any
+    if not paths or not all(len(path) > depth and path[depth].kind == "if" for path in paths):
+        return {}
+    merged = {path[depth] for path in paths}
+    inside = {each.origin for child in node.children for each in child.walk()}
+    if merged & inside or (node.origin is not None and node.origin not in merged):
+        return {}
     cuts: dict[int, Origin] = {}
-    last, start = None, 0
-    for at, child in enumerate(node.bodies[0]):
-        origins = [each.origin for each in child.walk() if each.origin and not each.bodies]
-        if origins and last and (ifs := _neighbours(node, last, origins[0])):
-            cuts.setdefault(0, ifs[0])
-            cuts[start] = ifs[1]
-        last = origins[-1] if origins else last
-        if origins or child.kind != "declaration":  # what the compiler declares belongs to the next statement
+    last, start = paths[0][depth], 0
+    for at, (child, own) in enumerate(zip(node.children, origins, strict=True)):
+        if own:
+            first = own[0].parents[depth]
+            if any(not each.automatic for each in {*last.ranges} ^ {*first.ranges}):
+                cuts.setdefault(0, last)
+                cuts[start] = first
+            last = own[-1].parents[depth]
+        if own or child.kind != "declaration":  # what the compiler declares belongs to the next statement
             start = at + 1
     return cuts
-
-
-def _neighbours(node: Node, a: Origin, b: Origin) -> tuple[Origin, Origin] | None:
-    """The two ifs of these statements that `node` stands for, if the user's ranges around them differ."""
-    if node.origin is not None and (node.origin.kind != "if" or node.origin in {*a.parents} & {*b.parents}):
-        return None
-    for left, right in zip(a.parents, b.parents, strict=False):
-        if left is not right:
-            marked = any(not each.automatic for each in {*left.ranges} ^ {*right.ranges})
-            inside = any(each.origin in (left, right) for child in node.children for each in child.walk())
-            return (left, right) if marked and not inside and left.kind == right.kind == "if" else None
-    return None

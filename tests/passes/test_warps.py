@@ -280,9 +280,16 @@ def test_ranges_keep_their_edges_in_ifs_that_the_compiler_merges(mode, nested, t
                         sometimes(k, n, 3)
                     if k > 30:
                         spend(4)
+                spend(1)
+                sometimes(k, n, 5)
+                if k % 3 == 0:  # the ifs in this one are folded away
+                    sometimes(k, n, 6)
+                    with T.trace("folded"):
+                        sometimes(k, n, 7)
 
     data = on_the_host(main, tmp_path, mode=mode)(40)
     assert tallies(data)[1, 0, "within"] == (20, 21, 0, 3)
+    assert tallies(data)[1, 0, "folded"] == (14, 98, 7, 7)
     for name, always, more in ("ends inside", 1, 10), ("only an if", 0, 40), ("begins inside", 2, 80):
         cycles = [always + more * (k % 3 == 0) for k in range(40)]
         assert tallies(data)[1, 0, name] == (40, sum(cycles), always, always + more)
