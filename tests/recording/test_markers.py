@@ -214,6 +214,23 @@ def test_a_range_around_a_branch_and_one_inside_it(device):
     assert {name: payloads(trace, name) for name in expected} == expected
 
 
+def test_a_range_that_begins_between_two_merged_ifs(device):
+    @T.prim_func
+    def main(A: T.Tensor((8,), "int32"), B: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=1):
+            for k in T.serial(8):
+                if k % 3 == 0:
+                    A[k] = 1
+                with T.trace("turn", payload=k):
+                    if k % 3 == 0:
+                        B[k] = 2
+                    B[k] += 1
+
+    a, b = ints([0] * 8, device), ints([0] * 8, device)
+    assert payloads(traced(main, a, b), "turn") == list(range(8))
+    assert (a.tolist(), b.tolist()) == ([1, 0, 0, 1, 0, 0, 1, 0], [3, 1, 1, 3, 1, 1, 3, 1])
+
+
 def test_unrolled_single_and_stepped_loops(device):
     @T.prim_func
     def main(Out: T.Tensor((16,), "int32")):
