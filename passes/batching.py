@@ -111,7 +111,7 @@ class Batcher:
         out: list[ir.Stmt] = []
         for node in owner.bodies[side]:
             begins_work = any(mark.edge == "begin" and mark.spot.site.op != "mma" for mark in node.before)
-            busy = self.is_opened(node) or self.needs_empty_hands(node) or node.may_take_seconds
+            busy = self.is_opened(node) or self.needs_empty_hands(node)
             if busy and node.kind != "scope" and (held.values or node.before or not self.puts_off_claim(node)):
                 out += self.claim_once()
             if (

@@ -74,7 +74,10 @@ class _Launches:
         block = ir.helper_value("uint32", "block", *(int(not each) for each in flat))
         frame = kernel.Frame(top, root, indices.pop(), name, block, warp_size, arguments)
         recorded = kernel.record(frame, self._build, self._tracker, values)
-        fields = [tirx.Var(f"tl_trace_{field}", "int64") for field in records.LAUNCH_FIELDS]
+        fields = [
+            tirx.Var(f"tl_trace_{field}", "int64" if field in records.ADDRESSES else "uint32")
+            for field in records.LAUNCH_FIELDS
+        ]
         body = _put_back(root, [ir.helper("open", *fields), *recorded.body])
         if self._build.blocks_per_sm and self._build.blocks_per_sm[frame.index]:
             body = _with_occupancy(body, self._build.blocks_per_sm[frame.index])
@@ -93,7 +96,8 @@ class _Launches:
             tirx.Bind(launch.data, tirx.reinterpret("handle", number)),
             tirx.DeclBuffer(launch),
         ]
-        return body, [recorded.layout], {field: launch[at] for at, field in enumerate(fields)}, before
+        given = {field: ir.cast(launch[at], field.dtype) for at, field in enumerate(fields)}
+        return body, [recorded.layout], given, before
 
     def _on_cpu(self, top: Node, name: str, warp_size: int, arguments: dict[Any, Any], values: Values) -> Any:
         """All kernels of a function are loop nests in one C function."""

@@ -9,6 +9,7 @@ of work changes, and stays out of light loops.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from tvm import tirx
 
@@ -124,7 +125,19 @@ def find(row: Sequence[Item], cuts: set[int], taken: set[int], level: str) -> li
                 phases[-1].absorb(phase)
             else:
                 phases.append(phase)
-    return [phase for phase in phases if level == "ops" or not _only_clears(phase)]
+    phases = [phase for phase in phases if level == "ops" or not _only_clears(phase)]
+    return [phase for phase in phases if level != "waits" or _between_waits(phase, row)]
+
+
+def _between_waits(phase: Phase, row: Sequence[Item]) -> bool:
+    """Whether it can share the readings of a wait on each side, and so costs nothing."""
+    sides = reversed(row[: phase.first]), row[phase.last + 1 :]
+    timed = [(item.node for item in side if _takes_time(item.node)) for side in sides]
+    return all(any(node.is_wait for node in islice(side, 1)) for side in timed)
+
+
+def _takes_time(node: Node) -> bool:
+    return any(leaf.is_work or leaf.is_wait for leaf in node.leaves())
 
 
 def _only_clears(phase: Phase) -> bool:

@@ -99,9 +99,9 @@ class Placer:
                     instance.of,
                 )
             )
-        if self._level in ("auto", "ops"):
+        if self._level != "markers":
             hiding = [
-                each for each in (*outside, *found) if each.hides_phases and (self._level == "auto" or not each.range)
+                each for each in (*outside, *found) if each.hides_phases and (self._level != "ops" or not each.range)
             ]
             if not any(each in outside for each in hiding):
                 cuts = {at for each in found if each.site.nested for at in (each.first, each.last + 1)}

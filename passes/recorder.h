@@ -25,18 +25,6 @@ __TL_FUNCTION __tl_clocks __tl_both_clocks() {
   return {cycles, __tl_timer(cycles)};
 }
 
-// A writer holds only the low halves of its first readings, and stores them before either can wrap.
-struct __tl_low_clocks {
-  unsigned cycles, ns;
-};
-
-__TL_FUNCTION __tl_low_clocks __tl_narrow(__tl_clocks now) { return {(unsigned)now.cycles, (unsigned)now.ns}; }
-
-__TL_FUNCTION __tl_clocks __tl_widen(__tl_low_clocks then) {
-  __tl_clocks now = __tl_both_clocks();
-  return {now.cycles - ((unsigned)now.cycles - then.cycles), now.ns - ((unsigned)now.ns - then.ns)};
-}
-
 __TL_FUNCTION void __tl_put_clocks(bool on, long long at, __tl_clocks read) {
   __tl_put(on, at, read.cycles, read.cycles >> 32, read.ns, read.ns >> 32);
 }
@@ -44,25 +32,25 @@ __TL_FUNCTION void __tl_put_clocks(bool on, long long at, __tl_clocks read) {
 // The first record after the header of a writer's slot, or 0 if it is not to record.
 template <bool WholeWarp>
 __TL_FUNCTION unsigned __tl_take_slot(const __tl_launch& launch, unsigned block, int rank, unsigned writers,
-                                      bool writes, __tl_low_clocks start) {
-  unsigned row = block - (unsigned)launch.first;
-  if (__builtin_expect((unsigned)launch.step != 1, 0)) {
-    unsigned distance = row;
-    row = (unsigned long long)distance * (unsigned)launch.inverse >> 32;
-    row = row * (unsigned)launch.step == distance ? row : ~0u;
-  }
-  bool on = (rank >= 0) & (row < (unsigned)launch.count);
-  unsigned slot = row * writers + rank;
-  if (__builtin_expect(launch.replays != 0, 0)) {
-    volatile unsigned* counter = (volatile unsigned*)launch.replays + slot;
-    unsigned replay = on ? *counter : __TL_GRAPH_OFF;
-    if (WholeWarp) __tl_warp_sync();
-    on = replay != __TL_GRAPH_OFF;
-    if (on & writes) *counter = replay + 1;
-    slot += (replay & ((unsigned)launch.ring - 1)) * (unsigned)launch.count * writers;
+                                      bool writes, __tl_clocks start) {
+  bool on = rank >= 0;
+  unsigned slot = block * writers + rank;
+  if (__builtin_expect(block >= (unsigned)launch.plain, 0)) {
+    unsigned distance = block - (unsigned)launch.first;
+    unsigned row = launch.step == 1 ? distance : (unsigned long long)distance * (unsigned)launch.inverse >> 32;
+    on &= (row * (unsigned)launch.step == distance) & (row < (unsigned)launch.count);
+    slot = row * writers + rank;
+    if (launch.replays) {
+      volatile unsigned* counter = (volatile unsigned*)launch.replays + slot;
+      unsigned replay = on ? *counter : __TL_GRAPH_OFF;
+      if (WholeWarp) __tl_warp_sync();
+      on = replay != __TL_GRAPH_OFF;
+      if (on & writes) *counter = replay + 1;
+      slot += (replay & ((unsigned)launch.ring - 1)) * (unsigned)launch.count * writers;
+    }
   }
   unsigned header = slot * (unsigned)launch.slot;
-  __tl_put_clocks(on & writes, __tl_address(launch, header), __tl_widen(start));
+  __tl_put_clocks(on & writes, __tl_address(launch, header), start);
   return on ? header + __TL_HEADER_RECORDS : 0;
 }
 
@@ -93,7 +81,7 @@ __TL_FUNCTION unsigned __tl_bits(float value) {
   __tl_writer __tl_w;                                \
   __tl_clocks __tl_ended;                            \
   const unsigned __tl_thread = __TL_THREAD(x, y, z); \
-  const __tl_low_clocks __tl_started = __tl_narrow(__tl_both_clocks())
+  const __tl_clocks __tl_started = __tl_both_clocks()
 #define __tl_stop() __tl_ended = __tl_both_clocks()
 #define __tl_hold(i, value) __tl_v[i] = (unsigned)(value)
 #define __tl_hold_float(i, value) __tl_v[i] = __tl_bits(value)

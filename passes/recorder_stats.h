@@ -13,7 +13,7 @@ __TL_FUNCTION unsigned long long* __tl_tally_of(const __tl_launch& launch, const
 }
 
 template <bool Lanes, unsigned Spots, unsigned... Threads>
-__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, __tl_low_clocks start) {
+__TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, __tl_clocks start) {
   int rank = __tl_rank<Lanes ? __TL_WARP : 1>(__tl_team<Threads...>(), thread);
   bool writes = __tl_rank<1>(__tl_team<Threads...>(), thread) >= 0;
   unsigned first = __tl_take_slot<Lanes>(launch, block, rank, sizeof...(Threads), writes, start);

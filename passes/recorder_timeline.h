@@ -15,7 +15,7 @@ struct alignas(16) __tl_record {
 // `shared` is where the block's records start in shared memory, and `stride` how many each writer has there.
 template <unsigned... Threads>
 __TL_FUNCTION __tl_writer __tl_begin(const __tl_launch& launch, unsigned thread, unsigned block, unsigned shared,
-                                     unsigned stride, __tl_low_clocks start) {
+                                     unsigned stride, __tl_clocks start) {
   int rank = __tl_rank<1>(__tl_team<Threads...>(), thread);
   unsigned first = __tl_take_slot<false>(launch, block, rank, sizeof...(Threads), true, start);
   unsigned next = stride ? shared + rank * stride : first;

@@ -31,21 +31,23 @@ TALLY_RECORDS = 2
 MOST_RECORDS = 0xFFFF0000  # where a writer's cursor stops counting
 GRAPH_OFF = 0xFFFFFFFF  # in a writer's replay counter: record nothing
 
-# What the host tells a traced launch, as 64-bit kernel parameters.
+# What the host tells a traced launch, as kernel parameters. Most launches read only the first five, which lie together.
 LAUNCH_FIELDS = (
     "records",  # the buffer's address
+    "stamp",
+    "plain",  # blocks below this one are traced, each into the slots of its own number, and not in a graph
     "capacity",  # records per slot
     "slot",  # a slot's length in records, with header and slack
     "first",  # the traced blocks are first, first + step, ...
     "step",
     "inverse",  # 2**32 / step, rounded up, which spares the kernel a division
     "count",
-    "stamp",
     "wanted",  # a host word where a writer that ran out of room leaves what it needed
     "replays",  # under a CUDA graph: a counter per slot
     "ring",  # ... and how many replays the buffer holds, a power of two
     "positions",  # when watching for hangs: a host record per writer of stamp, position, iteration, 0
 )
+ADDRESSES = ("records", "wanted", "replays", "positions")  # the fields of 64 bits; the others have 32
 ACQUIRE = "tl_trace.acquire"  # gives the address of those fields: (kernel, grid x, y, z, records needed, wished)
 
 # A position is 2 * (spot + 1), plus 1 inside it; or one of these.

@@ -34,6 +34,11 @@ class Plan:
         return self.records * RECORD_BYTES
 
     @cached_property
+    def plain(self) -> int:
+        """The field of that name, outside a graph."""
+        return len(self.blocks) if self.blocks.start == 0 and self.blocks.step == 1 else 0
+
+    @cached_property
     def fields(self) -> tuple[int, ...]:
         """The `LAUNCH_FIELDS` from capacity to count."""
         blocks = self.blocks

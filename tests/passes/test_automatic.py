@@ -43,6 +43,22 @@ def test_a_specialised_main_loop(unmarked_attention):
     assert {"block barrier", "wait for TMA store"} < set(sites(layout, kind="wait"))
 
 
+def test_falling_back_to_waits_keeps_the_ranges_that_cost_no_reading(unmarked_attention):
+    layout = twin(unmarked_attention, detail="waits")[1]
+    work = [site for site in layout.sites if site.kind == "range" and site.op != "loop"]
+    assert [site.name for site in work if layout.sites[site.parent].op == "loop"] == [
+        "copy K → K_shared",
+        "gemm Q_shared × K_shared → scores",
+        "softmax scores",
+        "gemm weights × V_shared → result",
+    ]
+    others = {
+        spot for spot, row in enumerate(layout.spots) if layout.sites[max(row)].name not in {s.name for s in work}
+    }
+    for batch in layout.batches:
+        assert {event.clock for event in batch.events} == {e.clock for e in batch.events if e.spot in others}
+
+
 def test_ops_parts_every_op_and_sees_through_tilelangs_macros(unmarked_attention):
     found = sites(twin(unmarked_attention, detail="ops")[1])
     assert text_of(found["reduce_max scores → peak"]).startswith("T.reduce_max(")

@@ -54,8 +54,8 @@ def on_the_host(func, folder, **build):
         "records": "(long long)buffer.data()",
         "capacity": "atoi(words[2])",
         "slot": f"atoi(words[2]) + {HEADER_RECORDS + layout.slack}",
+        "plain": BLOCKS // 2,  # the other blocks go the way of a sample
         "step": 1,
-        "inverse": 2**32,
         "count": BLOCKS,
         "stamp": STAMP,
         "wanted": "(long long)&wanted",
@@ -209,6 +209,33 @@ def test_each_turn_has_its_payload_and_what_the_writer_read_alone(loop, turns, t
     own = data.writers["block"][data.spans["writer"]] == 1
     assert data.spans["payload"][own].tolist() == [9 - 2 * k for k in steps] + list(steps)
     assert data.spans["cycles"][own].tolist() == [*steps, *(5 * k for k in steps)]
+
+
+@pytest.mark.parametrize("build", [{}, {"shared_room": (ROOM,)}, {"mode": "stats"}], ids=["global", "shared", "stats"])
+def test_rounds_with_a_branch_that_stores_its_own_batches(build, tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=64):
+            for k in T.serial(70):
+                with T.trace("step", payload=k):
+                    spend(k)
+                    if k % n == 0:
+                        with T.trace("rare", payload=k):
+                            spend(1000)
+
+    run = on_the_host(main, tmp_path, **build)
+    assert "__tl_round_begin(0" in (tmp_path / "twin.cpp").read_text()
+    for n in 1, 31, 100:
+        steps, data = [k + 1000 * (k % n == 0) for k in range(70)], run(n)
+        assert tallies(data)[1, 0, "step"] == (70, sum(steps), min(steps), max(steps))
+        assert tallies(data)[1, 0, "rare"][0] == len(range(0, 70, n))
+        if "mode" not in build:
+            own = data.writers["block"][data.spans["writer"]] == 1
+            assert data.spans["payload"][own].tolist() == [*range(70), *range(0, 70, n)]
+            for capacity in 5, 40, 70:  # what is kept of a full slot is the start of the whole
+                kept = spans(run(n, capacity))
+                assert kept[1, 0, "step"] == steps[: len(kept[1, 0, "step"])]
+                assert len(kept[1, 0, "rare"]) == len(range(0, len(kept[1, 0, "step"]), n))
 
 
 @pytest.mark.parametrize("mode", ["timeline", "stats"])

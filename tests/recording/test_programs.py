@@ -111,7 +111,7 @@ def test_a_twin_that_cannot_be_built_leaves_the_program_running(device, monkeypa
 @pytest.mark.parametrize(
     "spills, level, note",
     [
-        ({"auto": 8}, "waits", "8 more bytes of spills, so only waits"),
+        ({"auto": 8}, "waits", "8 more bytes of spills, so only waits,"),
         ({"auto": 8, "waits": 8}, "markers", "so only markers"),
         ({"auto": 8, "waits": 8, "markers": 8}, "auto", "may distort"),
     ],

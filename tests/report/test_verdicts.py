@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from tests.report.shapes import analysis, as_stats, card, only_blocks, phases, printed, wait, work
+from tests.report.shapes import analysis, as_json, as_stats, card, only_blocks, phases, printed, wait, work
 from tests.synthetic import Writer, build, pipeline
 from tl_trace.links import with_copies
 from tl_trace.model import Kernel, Resources, Run, Site
@@ -36,6 +36,25 @@ def verdict(data):
 )
 def test_the_limit_within_a_block(parts, limit):
     assert verdict(phases(parts))[0] == verdict(as_stats(phases(parts)))[0] == limit
+
+
+@pytest.mark.parametrize(
+    "parts, slowdown, limit, cost",
+    [
+        ([(MMA, 500), (DATA, 400)], 0.09, "loads", None),
+        ([(MMA, 500), (DATA, 400)], 0.25, "undecided", "20%"),
+        ([(MMA, 100), (DATA, 900)], 0.25, "loads", "20%"),
+        ([(MMA, 650), (SOFTMAX, 350)], 1.0, "undecided", "50%"),
+        ([(MMA, 800), (SOFTMAX, 200)], 1.0, "mma", "50%"),
+    ],
+)
+def test_a_limit_that_tracing_may_have_made_is_not_named(parts, slowdown, limit, cost):
+    data = phases(parts)
+    assert "slowdown not measured" in printed(data)
+    data = replace(data, kernels=(replace(data.kernels[0], slowdown=slowdown),))
+    assert verdict(data)[0] == limit
+    notes = as_json(data)["kernels"][0]["notes"]
+    assert [note.split(" of the traced time is tracing's own")[0] for note in notes] == [cost] * bool(cost)
 
 
 def test_time_in_no_range_decides_nothing():

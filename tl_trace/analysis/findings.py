@@ -13,9 +13,10 @@ from tl_trace.analysis.host_split import HostSplit, split_of
 from tl_trace.analysis.lanes import Timeline, timeline_of
 from tl_trace.analysis.overlap import Overlap, overlap_of
 from tl_trace.analysis.summary import Role, RoleTime, Sample, median, rows_between
-from tl_trace.analysis.verdict import Verdict, limiting_role, verdict_of
+from tl_trace.analysis.verdict import Verdict, limiting_role, tracing_share, verdict_of
 from tl_trace.analysis.waits import Wait, waits_of
 from tl_trace.analysis.waves import Gpu, gpu_of
+from tl_trace.analysis.wording import percent
 from tl_trace.errors import OptionError
 from tl_trace.model import Array, Kernel, Resources, Run, TraceData
 from tl_trace.options import Options
@@ -189,8 +190,15 @@ def _overview(data: TraceData, kernel: Kernel, rows: Array, one_launch: bool) ->
         kernel.traced,
         kernel.untraced,
         kernel.untraced_reason,
-        kernel.notes,
+        (*_distortion(kernel), *kernel.notes),
     )
+
+
+def _distortion(kernel: Kernel) -> list[str]:
+    cost = tracing_share(kernel)
+    advice = "mark fewer, larger ranges" + ' and use detail="markers"' * (kernel.detail != "markers")
+    note = f"{percent(cost)} of the traced time is tracing's own, and may lie in any range; for less, {advice}."
+    return [note] if cost else []
 
 
 def _analysis(sample: Sample, index: int, request: Request) -> Analysis:

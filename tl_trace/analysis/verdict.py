@@ -10,6 +10,7 @@ from tl_trace.analysis.summary import RoleTime
 from tl_trace.analysis.waits import Wait
 from tl_trace.analysis.waves import Gpu
 from tl_trace.analysis.wording import counted, duration, listed, percent, quoted
+from tl_trace.model import Kernel
 
 DOMINANT = 0.5  # of the role's time, and
 LEAD = 1.5  # times the runner-up: then work is the limit
@@ -20,6 +21,7 @@ UNEXPLAINED = 0.25  # with more of the role's time unexplained, no kernel is cal
 RECORDED = 0.9  # with less of the role's time recorded, nothing is concluded
 IDLE = 0.2  # of all SMs' time: then the grid is the limit
 HIDDEN = 0.8  # of the time some block on the SM computes: then one block's stalls may cost nothing
+DISTORTED = 0.1  # with this measured slowdown, a limit must hold even if all of tracing's cost lies in it
 OPEN = "open wait"  # never a limit: much of it is the markers' own cost
 
 # Each activity's limit; and each limit's headline, and the words for time spent on it.
@@ -92,6 +94,12 @@ def verdict_of(time: RoleTime, waits: Sequence[Wait], overlap: Overlap | None, g
     sentences.insert(0 if leads else 2, grid.sentence)
     limit = grid.limit if leads else inside.limit
     return Verdict(limit, inside.limit, time.role, inside.range, shares, tuple(filter(None, sentences)))
+
+
+def tracing_share(kernel: Kernel) -> float:
+    """The part of the traced time that is tracing's own, where that is measured and enough to skew shares."""
+    slowdown = kernel.slowdown or 0
+    return slowdown / (1 + slowdown) if slowdown >= DISTORTED else 0.0
 
 
 def _waits_recorded(time: RoleTime) -> bool:
@@ -168,6 +176,9 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     # A range that loads also holds whatever is computed from the loads in the same statements.
     in_ranges = limit == "loads" and activities.get("load", 0) > activities.get("load wait", 0)
     headline = "Held up where it loads" if in_ranges else _WORDS[limit][0]
+    cost = tracing_share(time.data.kernels[time.kernel])
+    if shares[limit] - cost < (STALLED if limit in _STALL_LIMITS else DOMINANT) * (1 - cost):
+        return _Finding("undecided", f"Undecided: {spends}, but {percent(cost)} of the time is tracing's own.", 0, name)
     if limit not in _STALL_LIMITS:
         return _Finding(limit, f"{headline}: {spends}.", 0, name)
     if overlap and overlap.sm_working is not None and overlap.sm_working >= HIDDEN:

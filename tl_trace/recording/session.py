@@ -197,11 +197,11 @@ class Function:
                 return self._graph_fields(shape, stamp, device, hint)
             watch = self.boards[kernel].address(device, stream, grid) if self._watching else 0
             if priority is None or not (place := self._place(shape, priority, device, stream)):
-                return (0, 0, 0, 0, 1, 0, 0, stamp, 0, 0, 0, watch)
+                return (0, stamp, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, watch)
             plan, address, allocated = place
             launch = Kept(kernel, number, index, plan, stamp, priority, device, stream, address, allocated)
             session.ledger.keep(self.sample, launch)
-        return address, *plan.fields, stamp, hint, 0, 0, watch
+        return address, stamp, plan.plain, *plan.fields, hint, 0, 0, watch
 
     def _plan(self, shape: tuple[Any, ...], room: int) -> Plan | None:
         key = shape, room
@@ -260,4 +260,4 @@ class Function:
             self.notes["Launches in CUDA graphs are not watched for hangs."] = None
         self.nodes.append(node)
         ledger.used += node.size
-        return node.address, *plan.fields, stamp, wanted, node.counters, node.ring, 0
+        return node.address, stamp, 0, *plan.fields, wanted, node.counters, node.ring, 0

@@ -20,7 +20,11 @@ from tl_trace.records import Layout, layouts_in
 BACKENDS = {"cuda": "tvm_ffi", "hip": "tvm_ffi", "cpu": "cython"}
 Acquire = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
 _MANY_BLOCKS = 5  # per SM; with so many left, a lost block costs far less than a spill
-_FEWER = {"auto": "only coarse ranges", "waits": "only waits, loops and markers", "markers": "only markers"}
+_FEWER = {
+    "auto": "only coarse ranges",
+    "waits": "only waits, work between two of them, loops and markers",
+    "markers": "only markers",
+}
 
 
 @dataclass(eq=False)

@@ -75,6 +75,8 @@ class KernelOutline:
         if kernel.slowdown is not None:
             untraced = "" if kernel.untraced_median_ns is None else f" on {duration(kernel.untraced_median_ns)}"
             facts += [f"slowdown {kernel.slowdown:+.1%}{untraced}"]
+        elif self.analysis.gpu:
+            facts += ["slowdown not measured"]
         facts += ["L2 flushed"] if self.run.flushed_l2 else []
         facts += _resources(kernel.traced, kernel.untraced) if kernel.traced else []
         return "; ".join([*facts, f"{counted(kernel.dropped, 'record')} dropped"]) + "."
