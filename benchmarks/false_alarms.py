@@ -33,7 +33,8 @@ from tl_trace.analysis.comparison import compare_sides
 from tl_trace.analysis.measurements import measure
 from tl_trace.settings import Settings, parse_share
 
-PLANTED_IN = {"gemm": "mma", "attention": "softmax", "norm": "scale", "reduction": "store"}
+PLANTED_IN = {"gemm": "mma", "attention": "softmax", "norm": "scale", "gemv": "reduce"}
+PLANTED_IN |= {"smoothing": "load", "reduction": "store"}
 PLANTED_ON_CPU = {"cpu_sums": "store"}
 SLOWDOWN = 0.03
 CALIBRATIONS = 3  # of each kernel, in different processes
@@ -218,7 +219,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--short", action="store_true", help="3 processes in place of 11")
     parser.add_argument("--cpu", action="store_true", help="a dry run on TileLang's CPU target")
-    parser.add_argument("--seconds", type=float, default=120, help="stop measuring this long after the start")
+    parser.add_argument("--seconds", type=float, default=180, help="stop measuring this long after the start")
     parser.add_argument("--evaluate", action="store_true", help="measure nothing")
     parser.add_argument("--against", type=Path, help="the folder of another machine's run")
     parser.add_argument("--floor", type=lambda text: parse_share("--floor", text), default=Settings.noise_floor)

@@ -136,6 +136,61 @@ def norm(count=8192, width=4096, rows=2):
     return main
 
 
+def gemv(count=4096, width=8192, rows=8, step=1024):
+    """A matrix times a vector."""
+
+    @T.prim_func
+    def main(
+        W: T.Tensor((count, width), "float16"),
+        X: T.Tensor((width,), "float16"),
+        Y: T.Tensor((count,), "float32"),
+        delay: T.int32,
+    ):
+        with T.Kernel(count // rows, threads=256, prelude=GPU_DELAY) as block:
+            partial = T.alloc_fragment((rows, step), "float32")
+            total = T.alloc_fragment((rows,), "float32")
+            with T.trace("multiply"):
+                T.clear(partial)
+                for k in T.serial(width // step):
+                    for i, j in T.Parallel(rows, step):
+                        partial[i, j] += T.cast(W[block * rows + i, k * step + j], "float32") * X[k * step + j]
+            with T.trace("reduce"):
+                T.reduce_sum(partial, total, dim=1)
+                T.call_extern("handle", "spin", delay)
+            with T.trace("store"):
+                T.copy(total, Y[block * rows])
+
+    return main
+
+
+def smoothing(blocks=1024, tile=2048, taps=128):
+    """A filter over a long signal, bound by shared memory and arithmetic."""
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((blocks * tile + taps,), "float32"),
+        H: T.Tensor((taps,), "float32"),
+        Y: T.Tensor((blocks * tile,), "float32"),
+        delay: T.int32,
+    ):
+        with T.Kernel(blocks, threads=256, prelude=GPU_DELAY) as block:
+            window = T.alloc_shared((tile + taps,), "float32")
+            total = T.alloc_fragment((tile,), "float32")
+            with T.trace("load"):
+                for i in T.Parallel(tile + taps):
+                    window[i] = X[block * tile + i]
+                T.call_extern("handle", "spin", delay)
+            with T.trace("filter"):
+                T.clear(total)
+                for tap in T.serial(taps):
+                    for i in T.Parallel(tile, coalesced_width=T.int32(1)):
+                        total[i] += window[i + tap] * H[tap]
+            with T.trace("store"):
+                T.copy(total, Y[block * tile])
+
+    return main
+
+
 def reduction(count=1024, width=4096, rows=8, step=1024):
     """Row sums in one wave of blocks, about ten microseconds."""
 
@@ -174,7 +229,7 @@ def cpu_sums(count=16, width=16384):
     return main
 
 
-BUILDERS = {builder.__name__: builder for builder in (gemm, attention, norm, reduction, cpu_sums)}
+BUILDERS = {builder.__name__: builder for builder in (gemm, attention, norm, gemv, smoothing, reduction, cpu_sums)}
 
 
 @dataclass

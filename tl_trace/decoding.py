@@ -146,6 +146,7 @@ class _Decoder:
             base, start, life = low_start[writer], self.start[writer], self.life[writer]
             short = np.flatnonzero(self.short[writer])
             times: dict[int, Array] = {}
+            payloads: dict[tuple[str, int, int], Array | None] = {}  # the ranges of one turn often share one
             for event in batch.events:
                 if event.clock not in times:
                     at = word_of(event.clock)
@@ -162,7 +163,9 @@ class _Decoder:
                 if site < 0:
                     self.bad[writer] = True
                 else:
-                    edges[site, event.edge].append(_Edges(writer, times[event.clock], self.payload(event, word)))
+                    if (which := (event.dtype, event.payload, event.constant)) not in payloads:
+                        payloads[which] = self.payload(event, word)
+                    edges[site, event.edge].append(_Edges(writer, times[event.clock], payloads[which]))
         if self.short.any():  # a branch's batch may be stored before earlier readings, which were then dropped
             last = np.where(self.short, self.start + self.result.covered, np.iinfo(np.int64).max)
             for pieces in edges.values():
