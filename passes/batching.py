@@ -61,7 +61,7 @@ class Batcher:
 
     def __init__(self, root: Node, build: Build, threads: Threads) -> None:
         self.root, self.threads, self._watch = root, threads, build.watch
-        self._automatic = build.level != "markers"
+        self._automatic, self._frugal = build.level != "markers", build.frugal
         self.batches: list[Batch] = []  # those that the decoder will meet
         self._most_when_tight = _MOST_HELD_WHEN_TIGHT // (2 if build.frugal else 1)
         self.most_values = 1
@@ -99,7 +99,8 @@ class Batcher:
         return node.parts_for_good and all(self.threads.by_whole_warps(body[0]) for body in node.bodies)
 
     def statements(self) -> list[ir.Stmt]:
-        return self._closed_body(self.root, 0, 0)
+        early = self.claim_once() if self._frugal else []  # which frees the registers of its first readings
+        return [*early, *self._closed_body(self.root, 0, 0)]
 
     def _closed_body(self, owner: Node, side: int, base: int) -> list[ir.Stmt]:
         held = Held(base)

@@ -58,7 +58,7 @@ class LaneBatcher(Batcher):
         counts = isinstance(loop, tirx.For) and (loop.step is None or ir.constant(loop.step) == 1)
         counts = counts and _is_fixed(loop.min)
         short = counts and self._most_turns(loop) <= LANES
-        in_rounds = counts and _is_fixed(loop.extent) and not (short or node.is_unrolled)
+        in_rounds = counts and _is_fixed(loop.extent) and not (short or node.is_unrolled or self._stores_itself(node))
         held = Held(base + 2, lanes=base)  # the lane's number and the turn are held first
         held.can_wait = lambda payload: (short or in_rounds) and _follows_from_the_turn(payload, loop)
         claim = self.claim_once()  # none, unless it was put off

@@ -212,7 +212,7 @@ def test_each_turn_has_its_payload_and_what_the_writer_read_alone(loop, turns, t
 
 
 @pytest.mark.parametrize("build", [{}, {"shared_room": (ROOM,)}, {"mode": "stats"}], ids=["global", "shared", "stats"])
-def test_rounds_with_a_branch_that_stores_its_own_batches(build, tmp_path):
+def test_a_long_loop_with_a_branch_that_stores_its_own_batches(build, tmp_path):
     @T.prim_func
     def main(n: T.int32):
         with T.Kernel(BLOCKS, threads=64):
@@ -224,7 +224,6 @@ def test_rounds_with_a_branch_that_stores_its_own_batches(build, tmp_path):
                             spend(1000)
 
     run = on_the_host(main, tmp_path, **build)
-    assert "__tl_round_begin(0" in (tmp_path / "twin.cpp").read_text()
     for n in 1, 31, 100:
         steps, data = [k + 1000 * (k % n == 0) for k in range(70)], run(n)
         assert tallies(data)[1, 0, "step"] == (70, sum(steps), min(steps), max(steps))
