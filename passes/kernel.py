@@ -108,7 +108,7 @@ def record(frame: Frame, build: Build, tracker: Tracker, values: Values) -> Reco
         ir.rewrite(stmt, lambda each: claim if each.same_as(batcher.claim) else None) for stmt in merged.rejoined(body)
     ]
     opening = [ir.helper("start", batcher.most_values, *threads.shape)]
-    opening += [ir.helper("keep", len(spots))] * (build.mode == "stats")
+    opening += [batcher.opening(len(spots))] if isinstance(batcher, Tallies) else []
     if build.watch:
         opening += [ir.helper("watch", frame.block, *lanes), ir.helper("note", records.STARTED, -1)]
     return Recorded([*opening, *body], layout, needs)

@@ -1,6 +1,6 @@
 // Keeps count, total, minimum and maximum per spot.
-// A loop whose batches are kept in lanes adds them up once a round. In other loops, lane n of the writer's warp keeps
-// spot n's tally in its registers, and one update serves all spots of a batch. Other spots go straight to the slot.
+// For a spot in a loop, lane n of the writer's warp keeps spot n's tally in its registers. It is updated once a round
+// where batches are kept in lanes, and else once a batch, for all spots at once. Other spots go straight to the slot.
 struct __tl_writer {
   unsigned first, lane;
   bool writes;
@@ -41,14 +41,37 @@ __TL_FUNCTION void __tl_add_ended(__tl_writer& writer, unsigned lanes) {
   writer.high = cycles > writer.high ? cycles : writer.high;
 }
 
-__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer, __tl_clocks end) {
+#if __TL_WARP == 32
+// Adds the cycles that each of the first `turns` lanes has kept. Every lane calls it.
+template <bool InLane>
+__TL_FUNCTION void __tl_add_turns(const __tl_launch& launch, __tl_writer& writer, unsigned spot, unsigned turns,
+                                  unsigned cycles) {
+  unsigned own = writer.lane < turns ? cycles : 0;
+  unsigned long long total = __tl_warp_sum(own & 0xFFFF) + 0x10000ull * __tl_warp_sum(own >> 16);
+  unsigned low = ~__tl_warp_max(writer.lane < turns ? ~cycles : 0), high = __tl_warp_max(own);
+  if (!InLane && writer.writes) __tl_accumulate(__tl_tally_of(launch, writer, spot), turns, total, low, high);
+  bool hit = InLane && writer.lane == spot;
+  writer.count += hit ? turns : 0;
+  writer.total += hit ? total : 0;
+  writer.low = hit && low < writer.low ? low : writer.low;
+  writer.high = hit && high > writer.high ? high : writer.high;
+}
+#endif
+
+// `straight` has a bit for each lane whose spot may be in the slot already. The others save the time of atomics.
+__TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writer, unsigned straight, __tl_clocks end) {
   __tl_end_clocks(launch, writer.writes, writer.first, end);
-  if (writer.first && writer.count)
-    __tl_accumulate(__tl_tally_of(launch, writer, writer.lane), writer.count, writer.total, writer.low, writer.high);
+  unsigned long long* tally = __tl_tally_of(launch, writer, writer.lane);
+  bool some = writer.first && writer.count, adds = straight >> writer.lane % 32 & 1;
+  if (some && adds) __tl_accumulate(tally, writer.count, writer.total, writer.low, writer.high);
+  __tl_put(some && !adds, (long long)tally, writer.count, writer.count >> 32, writer.total, writer.total >> 32);
+  __tl_put(some && !adds, (long long)tally + __TL_RECORD_BYTES, writer.low, 0, writer.high, 0);
   __tl_seal(launch, writer.writes, writer.first, 0);
 }
 
-#define __tl_keep(spots) unsigned long long __tl_since[spots + 1]
+#define __tl_keep(spots, straight)          \
+  unsigned long long __tl_since[spots + 1]; \
+  const unsigned __tl_straight = straight
 #define __tl_claim(block, lanes, spots, ...) \
   __tl_w = __tl_begin<lanes, spots, __VA_ARGS__>(__tl_l, __tl_thread, block, __tl_started)
 #define __tl_enter(spot, i) __tl_since[spot] = __tl_v[i]
@@ -59,14 +82,14 @@ __TL_FUNCTION void __tl_close(const __tl_launch& launch, const __tl_writer& writ
 #define __tl_from(spot, i) __tl_w.from = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.from)
 #define __tl_until(spot, i) __tl_w.until = __tl_choose(__tl_w.lane, spot, __tl_v[i], __tl_w.until)
 #define __tl_tally(lanes) __tl_add_ended(__tl_w, lanes)
-#define __tl_finish() __tl_close(__tl_l, __tl_w, __tl_ended)
+#define __tl_finish() __tl_close(__tl_l, __tl_w, __tl_straight, __tl_ended)
 
 // Between these, each lane that kept a turn is a writer to the slot of lane 0.
 #define __tl_lanes_open(lane, turns, records)                     \
   const unsigned __tl_first = __tl_from_first_lane(__tl_w.first); \
-  const bool __tl_kept = lane < turns;                            \
-  const __tl_writer __tl_own_turn = {__tl_first, lane, __tl_kept && __tl_first}
-#define __tl_tally_turns(spot, from, until) \
-  __tl_accumulate_warp(__tl_first != 0, __tl_kept, __tl_v[until] - __tl_v[from], __tl_tally_of(__tl_l, __tl_own_turn, spot))
+  const unsigned __tl_turns = turns;                              \
+  const __tl_writer __tl_own_turn = {__tl_first, lane, lane < turns && __tl_first}
+#define __tl_tally_turns(spot, from, until, in_lane) \
+  __tl_add_turns<in_lane>(__tl_l, __tl_w, spot, __tl_turns, __tl_v[until] - __tl_v[from])
 #define __tl_tally_wide_turns(spot, from, until) __tl_add(__tl_l, __tl_own_turn, spot, __tl_wide(until) - __tl_wide(from))
 #define __tl_lanes_close(turns, records)

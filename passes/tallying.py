@@ -28,6 +28,15 @@ class Tallies(LaneBatcher):
         whole_warps = threads.count % threads.warp_size == 0 and threads.warp_size >= LANES
         self.uses_lanes = whole_warps and len({thread // threads.warp_size for thread in writers}) == len(writers)
         self._began: dict[int, tuple[bool, bool]] = {}  # by spot: whether its start was read wide, and by every lane
+        self._straight: set[int] = set()  # spots that are added to the slot somewhere
+
+    def opening(self, spots: int) -> ir.Stmt:
+        """What the kernel starts with, which is known once its statements are made."""
+        return ir.helper("keep", spots, tirx.const(sum(1 << spot for spot in self._straight if spot < LANES), "uint32"))
+
+    def _add_straight(self, how: str, spot: int, *places: int) -> ir.Stmt:
+        self._straight.add(spot)
+        return ir.helper(how, spot, *places)
 
     def store(self, held: Held, row: list[Node]) -> list[ir.Stmt]:
         out: list[ir.Stmt] = []
@@ -49,12 +58,12 @@ class Tallies(LaneBatcher):
                 continue
             began_wide, began_in_lane = self._began[spot]
             if wide and began_wide:
-                out.append(ir.helper("leave_wide", spot, value))
+                out.append(self._add_straight("leave_wide", spot, value))
             elif in_lane and began_in_lane:
                 out.append(ir.helper("until", spot, value))
                 ended |= 1 << spot
             else:
-                out.append(ir.helper("leave", spot, value))
+                out.append(self._add_straight("leave", spot, value))
         return [*out, ir.helper("tally", tirx.const(ended, "uint32"))] if ended else out
 
     def store_in_lanes(self, held: Held) -> list[ir.Stmt]:
@@ -65,6 +74,11 @@ class Tallies(LaneBatcher):
             if event.edge != "begin":
                 if event.spot not in began:
                     return []
-                how = "tally_wide_turns" if held.values[event.clock] == "wide" else "tally_turns"
-                out.append(ir.helper(how, event.spot, began.pop(event.spot), held.base + event.clock))
+                which = event.spot, began.pop(event.spot), held.base + event.clock
+                if held.values[event.clock] == "wide":
+                    out.append(self._add_straight("tally_wide_turns", *which))
+                elif self.uses_lanes and event.spot < LANES:
+                    out.append(ir.helper("tally_turns", *which, 1))
+                else:
+                    out.append(self._add_straight("tally_turns", *which, 0))
         return [] if began else out

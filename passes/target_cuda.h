@@ -36,16 +36,22 @@ __TL_FUNCTION void __tl_accumulate(unsigned long long* tally, unsigned long long
                "l"(count), "l"(total), "l"(low), "l"(high));
 }
 
-// Adds the cycles of the lanes that have `kept` some, of which the first is one. Every lane calls it.
-__TL_FUNCTION void __tl_accumulate_warp(bool on, bool kept, unsigned cycles, unsigned long long* tally) {
+// Every lane of the warp calls these, and gets the result.
+__TL_FUNCTION unsigned __tl_warp_sum(unsigned value) {
 #if __CUDA_ARCH__ >= 800
-  unsigned own = kept ? cycles : 0, lanes = __ballot_sync(~0u, kept), lane;
-  unsigned long long total = __reduce_add_sync(~0u, own & 0xFFFF) + (0x10000ull * __reduce_add_sync(~0u, own >> 16));
-  unsigned low = __reduce_min_sync(~0u, kept ? cycles : ~0u), high = __reduce_max_sync(~0u, own);
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
-  if (on & (lane == 0)) __tl_accumulate(tally, __popc(lanes), total, low, high);
+  return __reduce_add_sync(~0u, value);
 #else
-  if (on & kept) __tl_accumulate(tally, 1, cycles, cycles, cycles);
+  for (int apart = 16; apart; apart /= 2) value += __shfl_xor_sync(~0u, value, apart);
+  return value;
+#endif
+}
+
+__TL_FUNCTION unsigned __tl_warp_max(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  for (int apart = 16; apart; apart /= 2) value = max(value, __shfl_xor_sync(~0u, value, apart));
+  return value;
 #endif
 }
 

@@ -366,6 +366,44 @@ def test_a_batch_that_the_writer_stores_alone_loses_no_tally(tmp_path):
     assert [found[0, 0, name] for name in ("first", "second")] == [(9, 18, 2, 2), (9, 27, 3, 3)]
 
 
+def test_more_ranges_than_lanes(tmp_path):
+    def loops(n):
+        for number in range(34):
+            with T.serial(n) as k, T.trace(f"loop {number}"):
+                T.evaluate(spend(number + k))
+
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32):
+            loops(n)
+
+    found = tallies(on_the_host(main, tmp_path, mode="stats")(40))
+    for number in range(34):
+        assert found[1, 0, f"loop {number}"] == (40, 40 * number + 780, number, number + 39)
+
+
+def test_a_range_that_is_added_up_both_in_a_lane_and_in_the_slot(tmp_path):
+    @T.macro
+    def step(cycles):
+        with T.trace("step"):
+            spend(cycles)
+
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=32):
+            step(1000)
+            for k in T.serial(n):
+                step(k + 1)
+
+    assert tallies(on_the_host(main, tmp_path, mode="stats")(40))[1, 0, "step"] == (41, 1820, 1, 1000)
+
+
+def test_a_frugal_writer_finds_its_slot_before_it_holds_anything():
+    for frugal in False, True:
+        calls = re.findall(r"^ +__tl_(claim|hold)", twin(two_roles, frugal=frugal)[0], re.MULTILINE)
+        assert (calls[0] == "claim") == frugal
+
+
 @kernels
 def test_tallies_are_exact(func, answers, tmp_path):
     run = on_the_host(func, tmp_path, mode="stats")

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -63,8 +64,18 @@ static void __tl_accumulate(u64* tally, u64 count, u64 total, u64 low, u64 high)
   tally[0] += count, tally[1] += total, tally[2] = std::min(tally[2], low), tally[3] = std::max(tally[3], high);
 }
 
-static void __tl_accumulate_warp(bool on, bool kept, unsigned cycles, u64* tally) {
-  if (on & kept) __tl_accumulate(tally, 1, cycles, cycles, cycles);
+template <typename Fold> static unsigned over_the_warp(unsigned value, Fold fold) {
+  posted[threadIdx.x] = value;
+  __tl_warp_sync();
+  auto first = posted.begin() + threadIdx.x / 32 * 32;
+  value = std::accumulate(first, first + 32, 0u, fold);
+  __tl_warp_sync();
+  return value;
+}
+
+static unsigned __tl_warp_sum(unsigned value) { return over_the_warp(value, std::plus<unsigned>()); }
+static unsigned __tl_warp_max(unsigned value) {
+  return over_the_warp(value, [](unsigned a, unsigned b) { return std::max(a, b); });
 }
 
 template <typename Kernel> static void run_blocks(unsigned blocks, unsigned threads, Kernel kernel) {
