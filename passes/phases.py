@@ -125,12 +125,11 @@ def find(row: Sequence[Item], cuts: set[int], taken: set[int], level: str) -> li
                 phases[-1].absorb(phase)
             else:
                 phases.append(phase)
-    phases = [phase for phase in phases if level == "ops" or not _only_clears(phase)]
-    return [phase for phase in phases if level != "waits" or _between_waits(phase, row)]
+    return [phase for phase in phases if level == "ops" or not _only_clears(phase)]
 
 
-def _between_waits(phase: Phase, row: Sequence[Item]) -> bool:
-    """Whether it can share the readings of a wait on each side, and so costs nothing."""
+def between_waits(phase: Phase, row: Sequence[Item]) -> bool:
+    """Whether it can share the readings of a wait on each side."""
     sides = reversed(row[: phase.first]), row[phase.last + 1 :]
     timed = [(item.node for item in side if _takes_time(item.node)) for side in sides]
     return all(any(node.is_wait for node in islice(side, 1)) for side in timed)

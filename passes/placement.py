@@ -88,7 +88,7 @@ class Placer:
 
     def _stretches(self, row: list[Item], outside: list[_Stretch]) -> list[_Stretch]:
         """Outer ones first, where two start and end together."""
-        found = []
+        found, given_up = [], []
         for instance in self._finder.instances(row, (each.range for each in outside)):
             leaves = leaves_in(row, instance.first, instance.last)
             found.append(
@@ -108,7 +108,10 @@ class Placer:
                 taken = {at for each in hiding for at in range(each.first, each.last + 1)}
                 for phase in phases.find(row, cuts, taken, self._level):
                     found.append(_Stretch(self._phase_site(phase, row), phase.first, phase.last))
-        _label_first_uses(found, row)
+                    if self._level == "waits" and not phases.between_waits(phase, row):
+                        given_up.append(found[-1])
+        _label_first_uses(found, row)  # a load that gets no range is waited for all the same
+        found = [each for each in found if each not in given_up]
         if self._level != "markers":
             found += [
                 _Stretch(self._barriers.wait(item.node), at, at) for at, item in enumerate(row) if item.node.is_wait

@@ -59,6 +59,27 @@ def test_falling_back_to_waits_keeps_the_ranges_that_cost_no_reading(unmarked_at
         assert {event.clock for event in batch.events} == {e.clock for e in batch.events if e.spot in others}
 
 
+@pytest.mark.parametrize("detail", ["auto", "waits"])
+def test_the_first_use_of_a_load_includes_its_wait_even_if_the_load_has_no_range(detail):
+    @T.prim_func
+    def main(A: T.Tensor((16, 256), "float32"), B: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=256):
+            loaded, total = T.alloc_fragment((256,), "float32"), T.alloc_fragment((256,), "float32")
+            row = T.alloc_shared((256,), "float32")
+            T.clear(total)
+            for k in T.serial(16):
+                T.copy(A[k, :], loaded)
+                T.sync_threads()
+                for i in T.Parallel(256):
+                    row[i] = loaded[i] * 2
+                T.sync_threads()
+                for i in T.Parallel(256):
+                    total[i] += row[255 - i]
+            T.copy(total, B)
+
+    assert sites(twin(main, detail=detail)[1])["compute row"].includes_waits
+
+
 def test_ops_parts_every_op_and_sees_through_tilelangs_macros(unmarked_attention):
     found = sites(twin(unmarked_attention, detail="ops")[1])
     assert text_of(found["reduce_max scores → peak"]).startswith("T.reduce_max(")

@@ -45,16 +45,28 @@ def test_the_limit_within_a_block(parts, limit):
         ([(MMA, 500), (DATA, 400)], 0.25, "undecided", "20%"),
         ([(MMA, 100), (DATA, 900)], 0.25, "loads", "20%"),
         ([(MMA, 650), (SOFTMAX, 350)], 1.0, "undecided", "50%"),
-        ([(MMA, 800), (SOFTMAX, 200)], 1.0, "mma", "50%"),
+        ([(MMA, 850), (SOFTMAX, 150)], 1.0, "mma", "50%"),
+        ([(MMA, 610), (SOFTMAX, 390)], 0.25, "undecided", "20%"),
+        ([(MMA, 500), (SOFTMAX, 500)], 0.5, "undecided", "33%"),
+        ([(MMA, 500), (SOFTMAX, 500)], 0.11, "balanced", "10%"),
     ],
 )
 def test_a_limit_that_tracing_may_have_made_is_not_named(parts, slowdown, limit, cost):
     data = phases(parts)
     assert "slowdown not measured" in printed(data)
-    data = replace(data, kernels=(replace(data.kernels[0], slowdown=slowdown),))
+    data = replace(data, kernels=(replace(data.kernels[0], slowdown=slowdown, untraced_ns=(1000.0,)),))
     assert verdict(data)[0] == limit
     notes = as_json(data)["kernels"][0]["notes"]
     assert [note.split(" of the traced time is tracing's own")[0] for note in notes] == [cost] * bool(cost)
+
+
+@pytest.mark.parametrize("target, untraced_ns", [("cuda", ()), ("cpu", (1000.0,))], ids=["several kernels", "cpu"])
+def test_a_slowdown_that_is_not_the_kernels_own_is_not_laid_on_it(target, untraced_ns):
+    data = phases([(MMA, 650), (SOFTMAX, 350)])
+    kernel = replace(data.kernels[0], slowdown=1.0, untraced_ns=untraced_ns)
+    data = replace(data, kernels=(kernel,), run=replace(data.run, target=target))
+    assert "tracing's own" not in printed(data)
+    assert ("slowdown +100.0% for its whole function" in printed(data)) == (not untraced_ns)
 
 
 def test_time_in_no_range_decides_nothing():

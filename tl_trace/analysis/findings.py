@@ -18,7 +18,7 @@ from tl_trace.analysis.waits import Wait, waits_of
 from tl_trace.analysis.waves import Gpu, gpu_of
 from tl_trace.analysis.wording import percent
 from tl_trace.errors import OptionError
-from tl_trace.model import Array, Kernel, Resources, Run, TraceData
+from tl_trace.model import Array, Resources, Run, TraceData
 from tl_trace.options import Options
 
 
@@ -100,7 +100,7 @@ class TraceReport:
 def report_of(data: TraceData, request: Request, path: str = "") -> TraceReport:
     launches, sample = _chosen_launches(data, request.launch)
     own = [launches[data.launches["kernel"][launches] == index] for index in range(len(data.kernels))]
-    reports = [_overview(data, k, rows, request.launch is not None) for k, rows in zip(data.kernels, own, strict=True)]
+    reports = [_overview(data, index, rows, request.launch is not None) for index, rows in enumerate(own)]
     total = sum(report.total_ns or 0 for report in reports)
     order = sorted(_chosen_kernels(data, request, own), key=lambda index: -(reports[index].total_ns or 0))
     full = _with_closeups(sample, [index for index in order if len(sample.launches(index))], request)[: request.top]
@@ -167,8 +167,8 @@ def _some(things: Iterable[object]) -> str:
     return ", ".join(words if len(words) <= 8 else [*words[:6], "...", words[-1]]) or "none"
 
 
-def _overview(data: TraceData, kernel: Kernel, rows: Array, one_launch: bool) -> KernelReport:
-    launches = data.launches.take(rows)
+def _overview(data: TraceData, index: int, rows: Array, one_launch: bool) -> KernelReport:
+    kernel, launches = data.kernels[index], data.launches.take(rows)
     ns, count = launches["duration_ns"], 1 if one_launch else max(kernel.launch_count, len(rows))
     return KernelReport(
         kernel.label,
@@ -190,12 +190,12 @@ def _overview(data: TraceData, kernel: Kernel, rows: Array, one_launch: bool) ->
         kernel.traced,
         kernel.untraced,
         kernel.untraced_reason,
-        (*_distortion(kernel), *kernel.notes),
+        (*_distortion(data, index), *kernel.notes),
     )
 
 
-def _distortion(kernel: Kernel) -> list[str]:
-    cost = tracing_share(kernel)
+def _distortion(data: TraceData, index: int) -> list[str]:
+    kernel, cost = data.kernels[index], tracing_share(data, index)
     advice = "mark fewer, larger ranges" + ' and use detail="markers"' * (kernel.detail != "markers")
     note = f"{percent(cost)} of the traced time is tracing's own, and may lie in any range; for less, {advice}."
     return [note] if cost else []

@@ -10,7 +10,7 @@ from tl_trace.analysis.summary import RoleTime
 from tl_trace.analysis.waits import Wait
 from tl_trace.analysis.waves import Gpu
 from tl_trace.analysis.wording import counted, duration, listed, percent, quoted
-from tl_trace.model import Kernel
+from tl_trace.model import TraceData
 
 DOMINANT = 0.5  # of the role's time, and
 LEAD = 1.5  # times the runner-up: then work is the limit
@@ -21,7 +21,7 @@ UNEXPLAINED = 0.25  # with more of the role's time unexplained, no kernel is cal
 RECORDED = 0.9  # with less of the role's time recorded, nothing is concluded
 IDLE = 0.2  # of all SMs' time: then the grid is the limit
 HIDDEN = 0.8  # of the time some block on the SM computes: then one block's stalls may cost nothing
-DISTORTED = 0.1  # with this measured slowdown, a limit must hold even if all of tracing's cost lies in it
+DISTORTED = 0.1  # with this measured slowdown, a verdict must hold wherever tracing's cost lies
 OPEN = "open wait"  # never a limit: much of it is the markers' own cost
 
 # Each activity's limit; and each limit's headline, and the words for time spent on it.
@@ -96,9 +96,12 @@ def verdict_of(time: RoleTime, waits: Sequence[Wait], overlap: Overlap | None, g
     return Verdict(limit, inside.limit, time.role, inside.range, shares, tuple(filter(None, sentences)))
 
 
-def tracing_share(kernel: Kernel) -> float:
-    """The part of the traced time that is tracing's own, where that is measured and enough to skew shares."""
-    slowdown = kernel.slowdown or 0
+def tracing_share(data: TraceData, index: int) -> float:
+    """The part of a kernel's traced time that is tracing's own, where that is measured and enough to skew shares.
+
+    The slowdown of a function of several kernels, or of a call on the CPU target, holds more than the kernel."""
+    kernel = data.kernels[index]
+    slowdown = (kernel.slowdown or 0) if kernel.untraced_ns and data.run.target != "cpu" else 0
     return slowdown / (1 + slowdown) if slowdown >= DISTORTED else 0.0
 
 
@@ -141,6 +144,20 @@ def _largest(time: RoleTime, limit: str, opening: str) -> _Finding:
     return _Finding(limit, f"{opening}; the largest range is {quoted(name)}, {percent(share)} of {whose}.", 0, name)
 
 
+def _limit_among(shares: dict[str, float]) -> str | None:
+    ranked = sorted(shares, key=lambda limit: -shares[limit])
+    first, second, *_ = [*(shares[limit] for limit in ranked), 0, 0]
+    found = [limit for limit in ranked if limit in _STALL_LIMITS and shares[limit] >= STALLED]
+    found += ranked[:1] if first >= max(DOMINANT, LEAD * second) and ranked[0] not in (OPEN, UNKNOWN) else []
+    return next(iter(found), None)
+
+
+def _without(shares: dict[str, float], limit: str, cost: float) -> dict[str, float]:
+    """The shares as they would be untraced, if as much of tracing's cost as can lies in this one."""
+    cost = min(cost, shares[limit])
+    return {other: (share - cost * (other == limit)) / (1 - cost) for other, share in shares.items()}
+
+
 def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap | None, gpu: Gpu) -> _Finding:
     who, shares = _who(time), dict[str, float]()
     if time.coverage < RECORDED:
@@ -148,11 +165,11 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     for activity, share in activities.items():
         limit = _LIMIT_OF.get(activity, activity)
         shares[limit] = shares.get(limit, 0) + share
+    found, cost = _limit_among(shares), tracing_share(time.data, time.kernel)
+    holds = all(_limit_among(_without(shares, limit, cost)) == found for limit in shares)
+    doubt = f"but {percent(cost)} of the time is tracing's own"
     unknown = shares.pop(UNKNOWN, 0)
     ranked = sorted(shares, key=lambda limit: -shares[limit])
-    first, second, *_ = [*(shares[limit] for limit in ranked), 0, 0]
-    found = [limit for limit in ranked if limit in _STALL_LIMITS and shares[limit] >= STALLED]
-    found += ranked[:1] if first >= max(DOMINANT, LEAD * second, LEAD * unknown) and ranked[0] != OPEN else []
     unclear = unknown + shares.get("mixed", 0) + shares.get(OPEN, 0)
     if not found and (unclear > UNEXPLAINED or not ranked):
         sites = time.data.sites
@@ -162,13 +179,16 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
         causes |= {_WORDS[limit][1]: shares.get(limit, 0) for limit in ("mixed", OPEN)}
         where = " or ".join(words for words, share in causes.items() if share >= unclear / 8)
         return _largest(time, "undecided", f"Undecided: {percent(unclear)} of {who}'s time is {where}")
-    order = [*found[:1], *(limit for limit in ranked if limit not in found[:1])]
+    order = sorted(ranked, key=lambda limit: limit != found)
     worded = [limit for limit in order if shares[limit] >= MINOR and limit != OPEN]
     # With much of the time unexplained, the other shares are only lower bounds.
     parts = [f"{percent(shares[limit])} {_WORDS[limit][1]}" for limit in worded[: 1 if unknown > UNEXPLAINED else None]]
     if not found:
-        return _Finding("balanced", f"No single limit: {who} spends {listed(parts).replace('%', '% of its time', 1)}.")
-    limit = found[0]
+        spends = f"{who} spends {listed(parts).replace('%', '% of its time', 1)}"
+        if not holds:
+            return _Finding("undecided", f"Undecided: {spends}, {doubt}.")
+        return _Finding("balanced", f"No single limit: {spends}.")
+    limit = found
     name, share = _top_range(time, limit)
     named = ("" if share >= 0.9 * shares[limit] else "most in ") + quoted(name or "")
     parts[0] = f"{percent(shares[limit])} of its time {_WORDS[limit][1]} ({named})"
@@ -176,9 +196,8 @@ def _within_block(time: RoleTime, activities: dict[str, float], overlap: Overlap
     # A range that loads also holds whatever is computed from the loads in the same statements.
     in_ranges = limit == "loads" and activities.get("load", 0) > activities.get("load wait", 0)
     headline = "Held up where it loads" if in_ranges else _WORDS[limit][0]
-    cost = tracing_share(time.data.kernels[time.kernel])
-    if shares[limit] - cost < (STALLED if limit in _STALL_LIMITS else DOMINANT) * (1 - cost):
-        return _Finding("undecided", f"Undecided: {spends}, but {percent(cost)} of the time is tracing's own.", 0, name)
+    if not holds:
+        return _Finding("undecided", f"Undecided: {spends}, {doubt}.", 0, name)
     if limit not in _STALL_LIMITS:
         return _Finding(limit, f"{headline}: {spends}.", 0, name)
     if overlap and overlap.sm_working is not None and overlap.sm_working >= HIDDEN:

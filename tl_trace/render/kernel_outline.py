@@ -73,8 +73,9 @@ class KernelOutline:
         facts = [f"Rests on {launches} and {basis.traced_blocks:,} of {counted(basis.blocks, 'block')}"]
         facts += [f"detail {kernel.detail}" + (", stats mode" if self.run.mode == "stats" else "")]
         if kernel.slowdown is not None:
-            untraced = "" if kernel.untraced_median_ns is None else f" on {duration(kernel.untraced_median_ns)}"
-            facts += [f"slowdown {kernel.slowdown:+.1%}{untraced}"]
+            own = kernel.untraced_median_ns
+            untraced = "for its whole function" if own is None else f"on {duration(own)}"
+            facts += [f"slowdown {kernel.slowdown:+.1%} {untraced}"]
         elif self.analysis.gpu:
             facts += ["slowdown not measured"]
         facts += ["L2 flushed"] if self.run.flushed_l2 else []
