@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from tests.report.shapes import analysis, as_json, as_stats, card, only_blocks, phases, printed, wait, work
+from tests.report.shapes import analysis, as_json, as_stats, card, only_blocks, phases, printed, wait, with_kernel, work
 from tests.synthetic import Writer, build, pipeline
 from tl_trace.links import with_copies
 from tl_trace.model import Kernel, Resources, Run, Site
@@ -54,7 +54,7 @@ def test_the_limit_within_a_block(parts, limit):
 def test_a_limit_that_tracing_may_have_made_is_not_named(parts, slowdown, limit, cost):
     data = phases(parts)
     assert "slowdown not measured" in printed(data)
-    data = replace(data, kernels=(replace(data.kernels[0], slowdown=slowdown, untraced_ns=(1000.0,)),))
+    data = with_kernel(data, slowdown=slowdown, untraced_ns=(1000.0,))
     assert verdict(data)[0] == limit
     notes = as_json(data)["kernels"][0]["notes"]
     assert [note.split(" of the traced time is tracing's own")[0] for note in notes] == [cost] * bool(cost)
@@ -62,9 +62,8 @@ def test_a_limit_that_tracing_may_have_made_is_not_named(parts, slowdown, limit,
 
 @pytest.mark.parametrize("target, untraced_ns", [("cuda", ()), ("cpu", (1000.0,))], ids=["several kernels", "cpu"])
 def test_a_slowdown_that_is_not_the_kernels_own_is_not_laid_on_it(target, untraced_ns):
-    data = phases([(MMA, 650), (SOFTMAX, 350)])
-    kernel = replace(data.kernels[0], slowdown=1.0, untraced_ns=untraced_ns)
-    data = replace(data, kernels=(kernel,), run=replace(data.run, target=target))
+    data = with_kernel(phases([(MMA, 650), (SOFTMAX, 350)]), slowdown=1.0, untraced_ns=untraced_ns)
+    data = replace(data, run=replace(data.run, target=target))
     assert "tracing's own" not in printed(data)
     assert ("slowdown +100.0% for its whole function" in printed(data)) == (not untraced_ns)
 
