@@ -7,7 +7,7 @@ cleared on a stream of our own, which never waits for the program's.
 import ctypes
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache, cached_property
@@ -183,6 +183,8 @@ class Gpu(Device):
     def is_capturing(self, stream: int) -> bool:
         if not stream:  # the default stream cannot be captured
             return False
+        if stream == torch._C._cuda_getCurrentRawStream(self.index):  # this way is several times as quick
+            return is_capturing()
         self._is_capturing(c_void_p(stream), byref(status := c_int()))
         return bool(status.value)
 
@@ -248,8 +250,12 @@ gpu = cache(Gpu)
 
 
 def current(target: str) -> Device:
-    """Inside a launch this is the tensors' device, which TileLang's host stub has made current."""
-    return gpu(torch._C._cuda_getDevice()) if target in GPU_TARGETS else CPU
+    return finder(target)()
+
+
+def finder(target: str) -> Callable[[], Device]:
+    """What gives the current device. Inside a launch that is the tensors', which TileLang's host stub has set."""
+    return (lambda: gpu(torch._C._cuda_getDevice())) if target in GPU_TARGETS else lambda: CPU
 
 
 def cupti_library() -> ctypes.PyDLL:

@@ -35,8 +35,8 @@ class Node:
     def set(self, adapter, fields):
         self.next = adapter, fields
 
-    def fields(self, *launch):
-        return self.now[1]
+    def acquire(self, launch, caller):
+        return self.now[1] and caller.recorded(self.now[1])
 
 
 class Graph:
@@ -56,9 +56,9 @@ class Graph:
 
     def replay(self):
         for node in self.nodes:
-            this_thread.call = node, 0, False
+            this_thread.caller.function = node
             vars(node.now[0])["cython_wrapper"].forward([self.count])
-            this_thread.call = None
+            this_thread.caller.function = None
 
     @property
     def is_stock(self):

@@ -4,6 +4,7 @@ Libraries hold kernels, adapters or bare executables, so a launch is caught at t
 """
 
 import functools
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -31,11 +32,9 @@ _lock = threading.RLock()
 _open: list[tuple[Session, int | None]] = []  # with the thread that owns each, innermost last
 _parents: list[Session] = []  # the captures that were open when this process was forked
 _installed = ExitStack()  # the patches, which are in place while any session is open
-# By the id of an executable or an adapter: its launcher, its own entry, and itself.
-_known: dict[int, tuple[Any, Any, Any]] = {}
-# While a paused session takes the launches, functions that have their twins go straight to their own entries.
-_standing_by = False
-_direct: dict[int, Any] = {}
+# An executable or adapter that has been launched holds what takes its next launch, under this name.
+_ENTRY = "_tl_trace_entry"
+_routed: list[tuple[Any, Any]] = []  # each of those, and the entry that leads to the session
 
 
 @contextmanager
@@ -50,14 +49,14 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
             _installed.close()  # a forked process may have kept them
             _install()
         _open.append(entry)
-        _forget_launchers()
+        _forget_routes()
     try:
         yield
     finally:
         with _lock:
             if entry in _open:
                 _open.remove(entry)
-            _forget_launchers()
+            _forget_routes()
             if not _open:
                 _installed.close()
                 for graph in list(graph_capture.followed):
@@ -65,11 +64,9 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
                         graph_capture.forget(graph)
 
 
-def _forget_launchers() -> None:
-    global _standing_by
-    _standing_by = bool(_open) and _open[-1][0].serves_windows
-    _known.clear()
-    _direct.clear()
+def _forget_routes() -> None:
+    while _routed:
+        vars(_routed.pop()[0]).pop(_ENTRY, None)
 
 
 def _leave_in_child() -> None:
@@ -78,7 +75,7 @@ def _leave_in_child() -> None:
     _lock = threading.RLock()
     _parents.extend(session for session, thread in _open if thread is not None)
     _open.clear()
-    _forget_launchers()
+    _forget_routes()
     if not _parents:
         _installed.close()
     graph_capture.leave_in_child()
@@ -88,10 +85,11 @@ os.register_at_fork(after_in_child=_leave_in_child)
 
 
 def _install() -> None:
+    for executable in tvm.runtime.Executable, tvm.runtime.Module:  # the second is what the disk cache gives
+        _installed.enter_context(patched(executable, _ENTRY, _opaque(_first_call(executable.__call__))))
+        _installed.enter_context(patched(executable, "__call__", _OwnEntry(operator.attrgetter(_ENTRY))))
     graph = torch.cuda.CUDAGraph
     for owner, name, make in (
-        (tvm.runtime.Executable, "__call__", _executable_call),
-        (tvm.runtime.Module, "__call__", _executable_call),  # what the disk cache gives
         (JITKernel, "__call__", _kernel_call),
         (AutoTuner, "_benchmark_target", _unseen),
         (graph, "capture_begin", _capture_begin),
@@ -116,11 +114,49 @@ def _opaque(function: Any) -> Any:
     return function
 
 
-def _launcher(find: Callable[[Any], CompiledFunction | None], owner: Any) -> Any:
+class _OwnEntry(property):
+    """As a class's `__call__`, it goes to an instance's entry with no Python on the way."""
+
+    def __call__(self, executable: Any, *args: Any, **kwargs: Any) -> Any:
+        return executable(*args, **kwargs)
+
+
+def _first_call(original: Any) -> Any:
+    def call(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        if this_thread.tuning:
+            return original(executable, *args, **kwargs)
+        if (compiled := compiled_kernels.of_executable(executable)) is None:
+            return _route(executable, None, original.__get__(executable))(*args, **kwargs)
+        module = executable.jit() if isinstance(executable, tvm.runtime.Executable) else executable
+        return _route(executable, compiled, module.main)(*args, **kwargs)
+
+    return call
+
+
+def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
+    """Gives an executable or an adapter its entry."""
+    with _lock:
+        launch = _launcher(compiled) if compiled is not None else None
+
+        def to_session(*args: Any, **kwargs: Any) -> Any:
+            return untraced(*args, **kwargs) if this_thread.tuning else launch(untraced, args, kwargs)
+
+        def until_ready(*args: Any, **kwargs: Any) -> Any:
+            """Once a paused session has a function's twins, its launches run nothing of ours."""
+            with _lock:
+                if vars(owner).get(_ENTRY) is entry and launch.__self__.is_ready and not graph_capture.open:
+                    vars(owner)[_ENTRY] = untraced
+            return to_session(*args, **kwargs)
+
+        standing_by = bool(_open) and _open[-1][0].serves_windows
+        entry = vars(owner)[_ENTRY] = _opaque(until_ready if standing_by else to_session) if launch else untraced
+        _routed.append((owner, entry))
+        return entry
+
+
+def _launcher(compiled: CompiledFunction) -> Any:
     for session, _ in _open[-1:]:
         try:
-            if (compiled := find(owner)) is None:
-                return None
             first, session.on_first_launch = session.on_first_launch, None
             if first is not None:
                 first()
@@ -128,43 +164,13 @@ def _launcher(find: Callable[[Any], CompiledFunction | None], owner: Any) -> Any
         except Exception as error:  # the user's kernel can still run
             session.notes[LaunchUnrecorded(str(error))] = None
             return None
-    return _count_for_parents if _parents and find(owner) else None
+    return _count_for_parents if _parents else None
 
 
 def _count_for_parents(untraced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for session in _parents:
         session.forked_launches[0] += 1
     return untraced(*args, **kwargs)
-
-
-def _executable_call(original: Any) -> Any:
-    def call(executable: Any, *args: Any, **kwargs: Any) -> Any:
-        if (direct := _direct.get(id(executable))) is not None:
-            return direct(*args, **kwargs)
-        if this_thread.tuning:
-            return original(executable, *args, **kwargs)
-        if (entry := _known.get(id(executable))) is None:
-            with _lock:
-                launch = _launcher(compiled_kernels.of_executable, executable)
-                # Going straight to the entry function saves as much time as this patch takes.
-                module = executable.jit() if launch and isinstance(executable, tvm.runtime.Executable) else executable
-                untraced = module.main if launch else original.__get__(executable)
-                entry = _known[id(executable)] = launch, untraced, executable
-        launch, untraced, _ = entry
-        if launch is None:
-            return untraced(*args, **kwargs)
-        if _standing_by:
-            with _lock:
-                if (
-                    _standing_by
-                    and _known.get(id(executable)) is entry
-                    and launch.__self__.is_ready
-                    and not graph_capture.open
-                ):
-                    _direct[id(executable)] = untraced
-        return launch(untraced, args, kwargs)
-
-    return call
 
 
 class _Wrapper:
@@ -178,7 +184,7 @@ class _Wrapper:
 
     @_opaque
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _launch(self._adapter, self._wrapper.forward, args, kwargs)
+        return _entry_of(self._adapter, self._wrapper.forward)(*args, **kwargs)
 
 
 def _kernel_call(original: Any) -> Any:
@@ -187,19 +193,15 @@ def _kernel_call(original: Any) -> Any:
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kernel.execution_backend in ("tvm_ffi", "cython"):
             return kernel.torch_function(*args, **kwargs)
-        return _launch(kernel.adapter, original.__get__(kernel), args, kwargs)
+        return _entry_of(kernel.adapter, original.__get__(kernel))(*args, **kwargs)
 
     return call
 
 
-def _launch(adapter: Any, untraced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if this_thread.tuning:
-        return untraced(*args, **kwargs)
-    if (entry := _known.get(id(adapter))) is None:
-        with _lock:
-            entry = _known[id(adapter)] = _launcher(compiled_kernels.of_adapter, adapter), None, adapter
-    launch = entry[0]
-    return launch(untraced, args, kwargs) if launch else untraced(*args, **kwargs)
+def _entry_of(adapter: Any, untraced: Any) -> Any:
+    if (entry := vars(adapter).get(_ENTRY)) is not None:
+        return entry
+    return untraced if this_thread.tuning else _route(adapter, compiled_kernels.of_adapter(adapter), untraced)
 
 
 def _unseen(original: Any) -> Any:
@@ -221,7 +223,8 @@ def _capture_begin(original: Any) -> Any:
             result = original(graph, *args, **kwargs)
             graph_capture.began(graph)
         with _lock:
-            _direct.clear()
+            for owner, entry in _routed:
+                vars(owner)[_ENTRY] = entry
         return result
 
     return call

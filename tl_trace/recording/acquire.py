@@ -4,44 +4,73 @@ import ctypes
 import struct
 import threading
 import traceback
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
 
 from tl_trace.data.notes.recording import LaunchUnrecorded
-from tl_trace.data.record_format import ACQUIRE, LAUNCH_FIELDS
+from tl_trace.data.record_format import ACQUIRE, LAUNCH_FIELDS, LaunchFields
 from tl_trace.twins.builder import Acquire
 
 _FIELDS = struct.Struct(f"{len(LAUNCH_FIELDS)}q")
-_NO_RECORDING = ctypes.create_string_buffer(_FIELDS.size)
-_NO_RECORDING_ADDRESS = ctypes.addressof(_NO_RECORDING)
+_TIMER = LAUNCH_FIELDS.index("timer")
+
+
+class _Fields:
+    """A `LaunchFields` that a host stub can read."""
+
+    def __init__(self) -> None:
+        self._buffer = ctypes.create_string_buffer(_FIELDS.pack(*LaunchFields()), _FIELDS.size)
+        self.address, self.values = ctypes.addressof(self._buffer), memoryview(self._buffer).cast("B").cast("q")
+
+
+_NO_RECORDING = _Fields()
+
+
+class Caller:
+    """What a thread's call of a twin and its host stub tell each other."""
+
+    __slots__ = "function", "twin", "keep", "interruption", "_timed", "_recorded"
+
+    def __init__(self) -> None:
+        self.function: Any = None  # the `TracedFunction` whose call is under way
+        self.twin, self.keep = 0, False  # which twin that runs, and whether its launches may keep records
+        self.interruption: BaseException | None = None  # what a signal's handler raised, until the call is over
+        self._timed, self._recorded = _Fields(), _Fields()
+
+    def only_timed(self, timer: int) -> int:
+        """The address of fields that give a launch a timer and no records."""
+        timed = self._timed
+        timed.values[_TIMER] = timer
+        return timed.address
+
+    def recorded(self, fields: Sequence[int]) -> int:
+        _FIELDS.pack_into(self._recorded.values, 0, *fields)
+        return self._recorded.address
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.tuning = False  # this thread's launches are the autotuner's
-        self.call: tuple[Any, int, bool] | None = None  # the function under way, its twin, and whether it keeps records
-        self.interruption: BaseException | None = None  # what a signal's handler raised, until the call is over
-        fields = ctypes.create_string_buffer(_FIELDS.size)
-        self.address, self.set_fields = ctypes.addressof(fields), partial(_FIELDS.pack_into, memoryview(fields), 0)
+        self.caller = Caller()
 
 
 this_thread = _Thread()
 
 
-def acquire(kernel: int, *shape: int) -> int:
-    """The address of the launch's `LaunchFields`. `shape` is its grid and its scalars."""
+def acquire(*launch: int) -> int:
+    """The address of a launch's `LaunchFields`. It is given the kernel's index, its grid and its scalars."""
+    caller = this_thread.caller
     try:
-        if (call := this_thread.call) is not None and (fields := call[0].fields(kernel, shape, call[1], call[2])):
-            this_thread.set_fields(*fields)
-            return this_thread.address
+        if caller.function is not None and (address := caller.function.acquire(launch, caller)):
+            return address
     except BaseException as error:  # the launch goes ahead, and records nothing
         if _is_from_a_handler(error):
-            this_thread.interruption = error
-        elif this_thread.call is not None:
-            this_thread.call[0].notes[LaunchUnrecorded(str(error))] = None
-    return _NO_RECORDING_ADDRESS
+            caller.interruption = error
+        elif caller.function is not None:
+            caller.function.notes[LaunchUnrecorded(str(error))] = None
+    return _NO_RECORDING.address
 
 
 def _is_from_a_handler(error: BaseException) -> bool:

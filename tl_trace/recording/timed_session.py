@@ -143,7 +143,7 @@ class _TimedFunction(TracedFunction):
         if self.session.warming:
             if not self.prepare():
                 return untraced(*args, **kwargs)
-            builds = [*map(self.entry, self._twin_numbers()), untraced]
+            builds = [*(self.entries[twin] for twin in self._twin_numbers()), untraced]
             return builds[self._warm_calls % len(builds)](*args, **kwargs)
         with nullcontext() if gpu is None else torch.cuda.device(gpu):
             stop = _start_timer(gpu)

@@ -1,6 +1,6 @@
 """A compiled function as one capture sees it: which twin each call goes to, and what its kernels are told.
 
-`launch` and `fields` run at every launch, so they do little and never wait for the GPU.
+`launch` and `acquire` run at every launch, so they do little and never wait for the GPU.
 """
 
 import threading
@@ -17,9 +17,10 @@ from tl_trace.data.launch_times import cost_of, distortion
 from tl_trace.data.notes import recording as notes
 from tl_trace.data.notes.note import Note
 from tl_trace.recording import graph_capture
-from tl_trace.recording.acquire import ACQUIRE_FROM_C, exit_code, this_thread
+from tl_trace.recording.acquire import ACQUIRE_FROM_C, Caller, exit_code, this_thread
 from tl_trace.recording.hang_positions import PositionTables
-from tl_trace.recording.traced_kernel import Shape, TracedKernel
+from tl_trace.recording.launch_timers import LaunchTimers
+from tl_trace.recording.traced_kernel import MOST_SHAPES, TracedKernel
 from tl_trace.recording.twin_schedule import TwinSchedule
 from tl_trace.twins import builder
 from tl_trace.twins.compiled_kernels import CompiledFunction
@@ -51,10 +52,13 @@ class TracedFunction:
         self._watching = options.hang_after is not None
         self.scheduled = not (options.launches or self._watching or options.detail == "ops")
         self._dynamic = _has_dynamic_shapes(compiled.func)
-        self._entries: dict[int, Callable[..., Any]] = {}
+        self.entries: list[Callable[..., Any]] = []  # by twin
         self._unloaded: list[Callable[..., Any]] = []
         self._preparing = threading.Lock()
         self._calls = 0
+        self._device = devices.finder(self._target)
+        # By what the host stub tells and the device: the kernel, its shape's number, and the device's timers.
+        self._seen: dict[tuple[tuple[int, ...], devices.Device], tuple[TracedKernel, int, LaunchTimers]] = {}
 
     def launch(self, untraced: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
@@ -66,13 +70,7 @@ class TracedFunction:
         if session.paused:
             return self._launch_paused(untraced, args, kwargs) if self._unloaded else untraced(*args, **kwargs)
         twin, keep = self.choose(*_shape_key(args)) if self._dynamic else self.choose()
-        if self.scheduled or not session.options.launches:
-            return self.run(twin, keep, args, kwargs)
-        before = [kernel.launch_count for kernel in self.kernels.values()]
-        result = self.run(twin, keep, args, kwargs)
-        for kernel, count in zip(self.kernels.values(), before, strict=True):
-            kernel.most_in_a_call = max(kernel.most_in_a_call, kernel.launch_count - count)
-        return result
+        return self.run(twin, keep, args, kwargs)
 
     @property
     def is_ready(self) -> bool:
@@ -119,10 +117,12 @@ class TracedFunction:
             twin = DETAILED if self.twins.detailed else LIGHT
             if self._watching:
                 return twin, True
-            # How many launches a call makes is known only after the first.
-            wanted = (kernel.is_chosen(kernel.launch_count, kernel.most_in_a_call) for kernel in self.kernels.values())
-            if self._calls > 1 and not any(wanted):
-                return LIGHT, False
+            if self._calls > 1:  # how many launches a call makes is known only after the first
+                for kernel in self.kernels.values():
+                    if kernel.is_chosen(kernel.launch_count, kernel.most_in_a_call):
+                        break
+                else:
+                    return LIGHT, False
         passed = []
         for kernel in self.kernels.values():
             records = kernel.records.get(twin)
@@ -147,23 +147,20 @@ class TracedFunction:
         assert self.twins is not None
         return [self.twins.light, self.twins.bare or self.twins.light, *self.twins.detailed][number]
 
-    def entry(self, twin: int) -> Callable[..., Any]:
-        return self._entries.get(twin) or self._entries.setdefault(twin, self.twin(twin).entry(ACQUIRE_FROM_C))
-
     def run(self, twin: int, keep: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        entry = self._entries.get(twin) or self.entry(twin)
-        this_thread.call = self, twin, keep
-        self.session.under_way.append(None)
+        caller, under_way = this_thread.caller, self.session.under_way
+        caller.function, caller.twin, caller.keep = self, twin, keep
+        under_way.append(None)
         try:
-            result = entry(*args, **kwargs)
+            result = self.entries[twin](*args, **kwargs)
         except SystemExit as request:
             request.code = exit_code(request.code)
             raise
         finally:
-            self.session.under_way.pop()
-            this_thread.call = None
-        if this_thread.interruption is not None:
-            interruption, this_thread.interruption = this_thread.interruption, None
+            under_way.pop()
+            caller.function = None
+        if caller.interruption is not None:
+            interruption, caller.interruption = caller.interruption, None
             raise interruption
         return result
 
@@ -175,7 +172,7 @@ class TracedFunction:
             if self.twins is None and not self.reason:
                 with self.session.building(self.compiled.kernels[0].function):
                     try:
-                        with devices.current(self._target).current() if graph_capture.open else nullcontext():
+                        with self._device().current() if graph_capture.open else nullcontext():
                             self._adopt(builder.twins_of(self.compiled, self.session.options))
                     except Exception as error:  # the user's kernel can still run
                         self.reason = f"its twins could not be loaded ({type(error).__name__}: {error})"
@@ -186,42 +183,51 @@ class TracedFunction:
         if isinstance(twins, str):
             self.reason = twins
             for kernel in self.kernels.values() if self._on_gpu else ():  # for its samples, which name the card
-                kernel.devices[devices.current(self._target)] = None
+                kernel.devices[self._device()] = None
             return
-        for number, twin in enumerate([twins.light, twins.bare or twins.light, *twins.detailed]):
-            self._entries[number] = twin.entry(ACQUIRE_FROM_C)
+        self.entries = [twin.entry(ACQUIRE_FROM_C) for twin in (twins.light, twins.bare or twins.light, *twins.detailed)]
         watched = [*twins.detailed, twins.light][0].layouts
         for index, kernel in self.kernels.items():
             kernel.positions = PositionTables(watched[index]) if self._watching and index in watched else None
         if self.session.serves_windows:
-            self.session.reserve(devices.current(self._target))
-            self._unloaded = list(self._entries.values())
+            self.session.reserve(self._device())
+            self._unloaded = list(self.entries)
         self.schedule, self.twins = self.session.schedule_for(twins), twins
 
-    def fields(self, index: int, shape: Shape, twin: int, keep: bool) -> list[int] | None:
-        """The `LaunchFields` for the launch of one of its kernels that is about to be queued."""
-        session, kernel = self.session, self.kernels.get(index)
-        device = devices.current(self._target)
+    def acquire(self, launch: tuple[int, ...], caller: Caller) -> int:
+        """The address of the `LaunchFields` for a launch that is about to be queued, or 0 if it is not to record."""
+        session, device = self.session, self._device()
         stream = device.stream()
         if stream and device.is_capturing(stream):
-            if not graph_capture.add_node(self.compiled, self.twins, index, shape, stream):
+            if not graph_capture.add_node(self.compiled, self.twins, launch[0], launch[1:], stream):
                 self.notes[notes.ForeignGraph()] = None
-            return None
-        if kernel is None or not (shape[0] > 0 and shape[1] > 0 and shape[2] > 0):
-            return None
+            return 0
         with session.lock:
-            if session.closed:
-                return None
-            number, ordinal = session.launch_count, kernel.launch_count
-            session.launch_count, kernel.launch_count = number + 1, ordinal + 1
-            kernel.devices[device] = None
-            launch_id = session.launch_id(number)
-            keep = keep and (self.scheduled or kernel.is_chosen(ordinal))
-            kept = kernel.place(twin, shape, ordinal, number, launch_id, device, stream) if keep else None
-            timers = session.timers.get(device) or session.timers_of(device)
-            timer = timers.take(stream, kernel.number, ordinal, twin, kernel.shape_number(shape), kept)
-            positions = kernel.positions.address(device, stream, shape[:3]) if kernel.positions else 0
-            return kernel.fields(twin, kept, launch_id, timer, positions)
+            if session.closed or not (seen := self._seen.get((launch, device)) or self._see(launch, device)):
+                return 0
+            kernel, shape, timers = seen
+            number, index, twin = session.launch_count, kernel.launch_count, caller.twin
+            session.launch_count, kernel.launch_count = number + 1, index + 1
+            if not self.scheduled:
+                kernel.count_in_call(self._calls)
+            keep = caller.keep and (self.scheduled or kernel.is_chosen(index))
+            if not (keep or self._watching):
+                return caller.only_timed(timers.take(stream, kernel.number, index, twin, shape, None))
+            launch_id, sizes = session.launch_id(number), launch[1:]
+            kept = kernel.place(twin, sizes, index, number, launch_id, device, stream) if keep else None
+            timer = timers.take(stream, kernel.number, index, twin, shape, kept)
+            positions = kernel.positions.address(device, stream, sizes[:3]) if kernel.positions else 0
+            return caller.recorded(kernel.fields(twin, kept, launch_id, timer, positions))
+
+    def _see(self, launch: tuple[int, ...], device: devices.Device) -> tuple[TracedKernel, int, LaunchTimers] | None:
+        kernel, shape = self.kernels.get(launch[0]), launch[1:]
+        if kernel is None or min(shape[:3]) <= 0:
+            return None
+        kernel.devices[device] = None
+        seen = kernel, kernel.shape_number(shape), self.session.timers_of(device)
+        if len(self._seen) < MOST_SHAPES:
+            self._seen[launch, device] = seen
+        return seen
 
     def measure_costs(self) -> None:
         """Tells the schedule by how much each detailed twin changes the time of the function's kernels together."""
@@ -248,7 +254,9 @@ def _has_dynamic_shapes(func: Any) -> bool:
 def _shape_key(args: tuple[Any, ...]) -> tuple[Hashable, int]:
     """Tells calls of different sizes apart before any of their kernels is launched."""
     given = args[0] if args and type(args[0]) is list else args  # the cython back end passes a list
-    sizes = [
-        each.bit_length() if type(each) is int else each.numel() if hasattr(each, "numel") else 0 for each in given
-    ]
+    sizes = [each.numel() if type(each) is torch.Tensor else _size_of(each) for each in given]
     return tuple(sizes), sum(sizes).bit_length()
+
+
+def _size_of(argument: Any) -> int:
+    return argument.bit_length() if type(argument) is int else argument.numel() if hasattr(argument, "numel") else 0

@@ -1,6 +1,7 @@
 """One `T.Kernel` as a capture sees it: its launches' count, shapes and durations, and where their records go."""
 
 import math
+import sys
 import weakref
 from functools import partial
 from typing import Any
@@ -116,6 +117,8 @@ class TracedKernel:
         self.function, self._options, self._budget = function, options, budget
         self.launch_count = 0
         self.most_in_a_call = 1  # launches, which a host loop makes several
+        self._call, self._in_call = 0, 0  # the number of its function's latest call, and its launches in that
+        self._unchosen = range(0)  # launches that `launches` is known to leave out
         self.replays = 0
         self.shapes: dict[Shape, int] = {}
         self.durations = DurationLog()
@@ -130,13 +133,19 @@ class TracedKernel:
             return self.shapes.setdefault(shape, len(self.shapes)) if len(self.shapes) < MOST_SHAPES else -1
         return number
 
+    def count_in_call(self, call: int) -> None:
+        self._call, self._in_call = call, self._in_call + 1 if call == self._call else 1
+        if self._in_call > self.most_in_a_call:
+            self.most_in_a_call = self._in_call
+
     def is_chosen(self, first: int, count: int = 1) -> bool:
         """Whether `launches` asks for one of these."""
-        for each in self._options.launches:
-            ahead = each[max(-(-(first - each.start) // each.step), 0) :]
-            if ahead and ahead.start < first + count:
-                return True
-        return not self._options.launches
+        if not self._options.launches:
+            return True
+        if first not in self._unchosen:
+            ahead = (each[max(-(-(first - each.start) // each.step), 0) :] for each in self._options.launches)
+            self._unchosen = range(first, min((each.start for each in ahead if each), default=sys.maxsize))
+        return self._unchosen.stop < first + count
 
     def place(
         self, twin: int, shape: Shape, index: int, number: int, launch_id: int, device: Device, stream: int
