@@ -51,15 +51,15 @@ def residual(width, threads):
 class Model:
     """Each layer is a norm in TileLang, a matrix product in torch, and a sum in TileLang."""
 
-    def __init__(self, device):
+    def __init__(self, device, layers=LAYERS, batch_sizes=BATCH_SIZES):
         on_gpu = device != "cpu"
         width, threads, target = (256, 128, "cuda") if on_gpu else (16, 1, "c")
         self.norm, self.add = (tilelang.compile(each(width, threads), target=target) for each in (rms_norm, residual))
-        self.weights = torch.randn(LAYERS, width, width, device=device) / width
-        self.state, self.normed, self.product = torch.ones(3, max(BATCH_SIZES), width, device=device)
+        self.weights = torch.randn(layers, width, width, device=device) / width
+        self.state, self.normed, self.product = torch.ones(3, max(batch_sizes), width, device=device)
         self.graphs = {}
-        self.forward(max(BATCH_SIZES))
-        for batch in BATCH_SIZES if on_gpu else ():
+        self.forward(max(batch_sizes))
+        for batch in batch_sizes if on_gpu else ():
             self.graphs[batch] = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graphs[batch]):
                 self.forward(batch)

@@ -30,10 +30,10 @@ class Node:
         self.next = self.now = stock, None
 
     def load(self, adapter, layout, device):
-        return adapter
+        return adapter, 0
 
-    def set(self, adapter, fields):
-        self.next = adapter, fields
+    def set(self, build, fields):
+        self.next = build[0], fields
 
     def acquire(self, launch, caller):
         return self.now[1] and caller.recorded(self.now[1])
@@ -46,7 +46,7 @@ class Graph:
         self.count, self.stock, self.updates = ints([0, 0], "cpu"), kernel.adapter, 0
         self.nodes = [Node(self.stock) for _ in range(nodes)]
         compiled = compiled_kernels.of_adapter(self.stock)
-        launches = [graph_capture.CapturedLaunch(compiled, 0, (2, 1, 1), node, self.stock) for node in self.nodes]
+        launches = [graph_capture.CapturedLaunch(compiled, 0, (2, 1, 1), node, (self.stock, 0)) for node in self.nodes]
         graph_capture.followed[self] = graph_capture.FollowedGraph(CPU, 0, 0, launches)
 
     def update(self, clone):

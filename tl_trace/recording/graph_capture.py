@@ -25,6 +25,7 @@ from tl_trace.twins.builder import TwinSet
 from tl_trace.twins.compiled_kernels import CompiledFunction
 
 _LONGEST_CAPTURE = 600  # seconds; it may have twins to build
+_NO_FIELDS = LaunchFields()
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class FollowedGraph:
                 with self.device.current():
                     for launch in self.launches:
                         if launch.node is not None:
-                            launch.node.set(launch.stock, LaunchFields())
+                            launch.node.set(launch.stock, _NO_FIELDS)
                     graph_nodes.update(executable_of(graph), self.clone)
                 self.traced_by = None
                 updated.discard(self)
@@ -136,7 +137,7 @@ def find_node() -> None:
             for twin in filter(None, (twins.light, twins.bare, *twins.detailed)):  # now, and not during a replay
                 node.load(twin.kernel.adapter, twin.layouts[launch.kernel], own.device)
             launch.stock = node.load(twins.stock, None, own.device)
-            node.set(launch.stock, LaunchFields())
+            node.set(launch.stock, _NO_FIELDS)
         launch.node = node
     except Exception as error:  # the node keeps the light twin, which records nothing
         own.problem = str(error)

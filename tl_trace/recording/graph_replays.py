@@ -4,6 +4,7 @@ A routine replay runs the light twins with timers alone, and costs the host one 
 nodes get a twin and a buffer as launches outside a graph would, and the graph is updated.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from tl_trace.recording.graph_capture import FollowedGraph
 from tl_trace.recording.memory_budget import Kept
 from tl_trace.recording.session import Session
 from tl_trace.recording.traced_function import LIGHT
+from tl_trace.recording.traced_kernel import TracedKernel
 
 _FIRST_LAUNCHES = 256  # a graph's first replays keep records until so many launches have; then those at powers of two
 _MOST_RECORDED = 64  # launches of one replay, which bounds how long it is held up
@@ -57,25 +59,26 @@ class _Replays:
 
     def __init__(self, session: Session, own: FollowedGraph) -> None:
         self._session, self._own = session, own
-        found = [(launch, session.function(launch.compiled).kernels.get(launch.kernel)) for launch in own.launches]
+        functions = {
+            compiled: session.function(compiled) for compiled in {each.compiled: None for each in own.launches}
+        }
+        found = [(launch, functions[launch.compiled].kernels.get(launch.kernel)) for launch in own.launches]
         self._kernels = Counter(kernel for _, kernel in found if kernel)
-        self._nodes = [
-            (launch, kernel) for launch, kernel in found if kernel and launch.node and kernel.function.prepare()
-        ]
+        traced = {kernel for kernel in self._kernels if kernel.function.prepare()}
+        self._nodes = [(launch, kernel) for launch, kernel in found if launch.node and kernel in traced]
         self._shapes = Counter((kernel, launch.shape) for launch, kernel in self._nodes)
         self._replays = self._next_recorded = 0
         self._timers: list[int] = []  # by node
         self._routine: list[bool] = []  # by node: whether it is set to the light twin, with no records
-        self._labels = np.zeros((len(self._nodes), 4), np.int64)
-        self._first = np.zeros(len(self._nodes), np.int64)  # each node's place among `_kernels`
-        self._builds: dict[tuple[int, int], tuple[int, int]] = {}  # by node and twin
-        places, seen = {kernel: at for at, kernel in enumerate(self._kernels)}, Counter[Any]()
-        for at, (launch, kernel) in enumerate(self._nodes):
-            self._labels[at] = kernel.number, seen[kernel], LIGHT, kernel.shape_number(launch.shape)
-            self._first[at] = places[kernel]
-            seen[kernel] += 1
+        self._builds: dict[tuple[TracedKernel, int, int], tuple[int, int]] = {}  # by kernel, twin and shared memory
+        places = {kernel: (at, itertools.count()) for at, kernel in enumerate(self._kernels)}
+        rows = [
+            (kernel.number, next(places[kernel][1]), LIGHT, kernel.shape_number(launch.shape), places[kernel][0])
+            for launch, kernel in self._nodes
+        ]
+        table = np.array(rows, np.int64).reshape(-1, 5)
+        self._labels, self._first = table[:, :4], table[:, 4]  # the second is each node's place among `_kernels`
         for kernel in self._kernels:
-            kernel.function.prepare()
             kernel.devices[own.device] = None
             if kernel.positions:
                 kernel.notes[notes.GraphNotWatched()] = None
@@ -169,14 +172,12 @@ class _Replays:
                 self._routine[at] = True
 
     def _build(self, at: int, twin: int) -> tuple[int, int]:
-        if (at, twin) not in self._builds:
-            launch, kernel = self._nodes[at]
+        launch, kernel = self._nodes[at]
+        assert launch.node is not None
+        if (key := (kernel, twin, launch.stock[1])) not in self._builds:
             built = kernel.function.twin(twin)
-            assert launch.node is not None
-            self._builds[at, twin] = launch.node.load(
-                built.kernel.adapter, built.layouts[kernel.index], self._own.device
-            )
-        return self._builds[at, twin]
+            self._builds[key] = launch.node.load(built.kernel.adapter, built.layouts[kernel.index], self._own.device)
+        return self._builds[key]
 
 
 def _size_of(shape: tuple[int, ...]) -> int:

@@ -6,6 +6,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +52,6 @@ class TracedFunction:
         self._on_gpu = self._target in devices.GPU_TARGETS and bool(self.kernels)
         self._watching = options.hang_after is not None
         self.scheduled = not (options.launches or self._watching or options.detail == "ops")
-        self._dynamic = _has_dynamic_shapes(compiled.func)
         self.entries: list[Callable[..., Any]] = []  # by twin
         self._unloaded: list[Callable[..., Any]] = []
         self._preparing = threading.Lock()
@@ -71,6 +71,13 @@ class TracedFunction:
             return self._launch_paused(untraced, args, kwargs) if self._unloaded else untraced(*args, **kwargs)
         twin, keep = self.choose(*_shape_key(args)) if self._dynamic else self.choose()
         return self.run(twin, keep, args, kwargs)
+
+    @cached_property
+    def _dynamic(self) -> bool:
+        """Whether its calls may differ in shape."""
+        func = self.compiled.func
+        extents = (extent for buffer in func.buffer_map.values() for extent in buffer.shape)
+        return len(func.buffer_map) < len(func.params) or not all(isinstance(each, tirx.IntImm) for each in extents)
 
     @property
     def is_ready(self) -> bool:
@@ -185,7 +192,9 @@ class TracedFunction:
             for kernel in self.kernels.values() if self._on_gpu else ():  # for its samples, which name the card
                 kernel.devices[self._device()] = None
             return
-        self.entries = [twin.entry(ACQUIRE_FROM_C) for twin in (twins.light, twins.bare or twins.light, *twins.detailed)]
+        self.entries = [
+            twin.entry(ACQUIRE_FROM_C) for twin in (twins.light, twins.bare or twins.light, *twins.detailed)
+        ]
         watched = [*twins.detailed, twins.light][0].layouts
         for index, kernel in self.kernels.items():
             kernel.positions = PositionTables(watched[index]) if self._watching and index in watched else None
@@ -244,11 +253,6 @@ class TracedFunction:
                 self.schedule.costs[twin] = sum(distortion(*each) * each[1] for each in costs) / sum(
                     ns for _, ns in costs
                 )
-
-
-def _has_dynamic_shapes(func: Any) -> bool:
-    extents = (extent for buffer in func.buffer_map.values() for extent in buffer.shape)
-    return len(func.buffer_map) < len(func.params) or not all(isinstance(extent, tirx.IntImm) for extent in extents)
 
 
 def _shape_key(args: tuple[Any, ...]) -> tuple[Hashable, int]:
