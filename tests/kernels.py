@@ -84,3 +84,19 @@ def data_dependent(blocks=1):
             Out[block] = total
 
     return steps
+
+
+def chained(ns):
+    """The second kernel starts early, by programmatic launch, and waits while the first spins for `ns`."""
+
+    @T.prim_func
+    def main(Out: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=32, prelude=GPU_SPIN):
+            T.pdl_trigger()
+            spin(ns)
+            Out[0] = 1
+        with T.Kernel(1, threads=32):
+            T.pdl_sync()
+            Out[1] = Out[0] + 1
+
+    return main

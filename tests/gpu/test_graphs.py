@@ -9,7 +9,7 @@ import torch
 
 import tl_trace
 from examples.gemm import gemm
-from tests.kernels import GPU_SPIN, ints, payloads, spin
+from tests.kernels import GPU_SPIN, chained, ints, payloads, spin
 from tl_trace.api.capture import recording
 from tl_trace.data.launch_times import times_of
 from tl_trace.data.options import Options
@@ -104,23 +104,8 @@ def test_a_gemm_with_tma_gives_the_same_bits_and_random_numbers_go_on(keep_graph
 
 
 def test_kernels_that_overlap_by_programmatic_launch_and_in_branches():
-    @T.prim_func
-    def main(Out: T.Tensor((2,), "int32")):
-        with T.Kernel(1, threads=32, prelude=GPU_SPIN):
-            T.pdl_trigger()
-            spin(50_000)
-            Out[0] = 1
-        with T.Kernel(1, threads=32):
-            T.pdl_sync()
-            Out[1] = Out[0] + 1
-
-    chain, tick, out, count, side = (
-        tilelang.compile(main),
-        ticking(),
-        ints([0, 0], "cuda"),
-        ints([0], "cuda"),
-        torch.cuda.Stream(),
-    )
+    chain, tick, side = tilelang.compile(chained(50_000)), ticking(), torch.cuda.Stream()
+    out, count = ints([0, 0], "cuda"), ints([0], "cuda")
 
     def work():
         side.wait_stream(torch.cuda.current_stream())

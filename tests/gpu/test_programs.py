@@ -12,7 +12,7 @@ import tvm_ffi
 from tilelang.engine.callback import register_cuda_postproc
 
 import tl_trace
-from tests.kernels import GPU_SPIN, build, counting, ints, payloads, rows, spin, traced
+from tests.kernels import GPU_SPIN, build, chained, counting, ints, payloads, rows, spin, traced
 from tests.recording.test_programs import scaling
 from tests.scripts import command, python, tl_trace_command
 
@@ -93,18 +93,7 @@ def test_a_custom_op_under_torch_compile_and_its_backward():
 
 
 def test_programmatic_dependent_launch():
-    @T.prim_func
-    def main(Out: T.Tensor((2,), "int32")):
-        with T.Kernel(1, threads=32, prelude=GPU_SPIN):
-            T.pdl_trigger()
-            spin(200_000)
-            Out[0] = 1
-        with T.Kernel(1, threads=32):
-            T.pdl_sync()
-            Out[1] = Out[0] + 1
-
-    out = ints([0, 0], "cuda")
-    kernel = tilelang.compile(main)
+    kernel, out = tilelang.compile(chained(200_000)), ints([0, 0], "cuda")
     with tl_trace.capture(launches=":") as trace:
         for _ in range(3):
             kernel(out.zero_())
@@ -215,15 +204,15 @@ def test_a_full_gpu_costs_records_not_the_program(tmp_path):
     (tmp_path / "full.py").write_text(
         "import torch, tl_trace\n"
         "from tests.kernels import build, counting, ints\n"
-        "kernel, out = build(counting(65536, 4096), 'cuda'), ints([0] * 65536, 'cuda')\n"
-        "with tl_trace.capture(blocks=0): kernel(out)\n"
-        "ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device='cuda')\n"
+        "kernel, out = build(counting(65536, 1024), 'cuda'), ints([0] * 65536, 'cuda')\n"
+        "with tl_trace.capture(blocks=0, detail='markers'): kernel(out)\n"
+        "ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2**28, dtype=torch.uint8, device='cuda')\n"
         "with tl_trace.capture(memory='4GiB', detail='markers') as trace: kernel(out.zero_())\n"
         "print(trace.launches['traced_blocks'].to_pylist(), int(out.min()), *trace.data.kernels[0].notes)\n"
     )
     done = tl_trace_command(tmp_path, "run", "--kernels", "none", "full.py")
     line = next(line for line in done.stdout.splitlines() if line.startswith("["))
-    assert 0 < json.loads(line.split()[0])[0] < 65536 and "4096 The device was short of memory" in line
+    assert 0 < json.loads(line.split()[0])[0] < 65536 and "1024 The device was short of memory" in line
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -3,7 +3,9 @@
 import functools
 import multiprocessing
 import signal
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import tilelang
@@ -15,9 +17,12 @@ from tilelang.jit.kernel import JITKernel
 
 import tl_trace
 from tests.kernels import build, counting, ints, payloads, rows
+from tl_trace.api.capture import recording
 from tl_trace.data.notes.recording import ForkedLaunches
+from tl_trace.data.options import Options
 from tl_trace.errors import OptionError, TraceError
 from tl_trace.passes import instrument_module
+from tl_trace.recording.session import Session
 from tl_trace.recording.traced_function import TracedFunction
 from tl_trace.recording.traced_kernel import TracedKernel
 from tl_trace.twins import builder
@@ -231,3 +236,40 @@ def test_a_kernel_for_another_kind_of_device_asks_nothing_of_cuda(monkeypatch):
     monkeypatch.setattr(CompiledFunction, "target", "metal")
     (described,) = tl_trace.profile(lambda: kernel(out), repeats=3).data.kernels
     assert out.tolist() == [5] * 3 and described.launch_count == 3 and "no recorder" in described.untraced_reason
+
+
+def bare_executable(device):
+    """As a library holds it, and what it takes for the tensor. The CPU target has none, so it is lent one."""
+    kernel, out = build(counting(), device), ints([0] * 4, device)
+    kernel(out)
+    if device == "cpu":
+        kernel.adapter.executable = tvm.runtime.Executable(None)
+        kernel.adapter.executable._jitted_mod = SimpleNamespace(main=kernel.adapter.cython_wrapper.forward)
+    return kernel, kernel.adapter.executable, [out] if device == "cpu" else out, out
+
+
+def test_a_paused_program_runs_nothing_of_ours_at_a_launch(device):
+    kernel, executable, given, out = bare_executable(device)
+    files = []
+    with recording(Session(Options(), paused=True), whole_program=True):
+        for _ in range(2):
+            for _ in range(10):  # the twins are built and loaded
+                executable(given)
+            sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+            try:
+                out.zero_(), executable(given)
+            finally:
+                sys.setprofile(None)
+            assert out.tolist() == [8] * 4 and not [file for file in files if "tl_trace" in file]
+            with recording(Session(Options(samples=False))) as window:
+                executable(given), type(executable).__call__(executable, given)
+            assert window.data.kernels[0].launch_count == 2
+    assert not [name for name in (*vars(executable), *dir(type(executable))) if "tl_trace" in name]
+
+
+def test_an_executable_that_compiled_code_calls_directly(device):
+    kernel, executable, given, out = bare_executable(device)
+    step = torch.compile(lambda out: (out.zero_(), executable(given), out + 1)[2], backend="eager")
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True), tl_trace.capture() as trace:
+        results = [step(out)[0].item() for _ in range(12)]
+    assert results == [9] * 12 and trace.data.kernels[0].launch_count == 12
