@@ -1,23 +1,40 @@
-"""Five of TileLang's examples, each with the edit that its report's first step asks for. See verdicts.py."""
+"""TileLang's examples, each with the edit that its report's first step asks for. See verdicts.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from benchmarks.real_kernels.cases import CASES, Case
 
 
 @dataclass(frozen=True)
 class FirstStep:
     kind: str  # of the step that the edit follows
-    script: dict[str, str]  # what to replace in the example's file
-    call: dict[str, str]  # ... and in the call of its case
+    case: Case
+    script: dict[str, str] = field(default_factory=dict)  # what to replace in the example's file
+    call: dict[str, str] = field(default_factory=dict)  # ... and in the call of its case
+    setup: dict[str, str] = field(default_factory=dict)  # ... and in the file, before the step as well as after it
 
+
+_WIDER = {"script": {"threads=128": "threads=256"}, "call": {"block_N=128": "block_N=256"}}
+_DELTA_H = Case(
+    "gdn/example_chunk_delta_h.py",
+    "tilelang_chunk_gated_delta_rule_fwd_h(1, 32768, 32, 128, 128, *[T.bfloat16] * 2, *[T.float32] * 3, 64,"
+    " True, False, True, True, block_DK=32, block_DV=32, threads=128, num_stages=2)",
+)
 
 FOLLOWED = {
-    "attention": FirstStep(
-        "spills", {"num_stages=1, threads=128)\n        ref": "num_stages=1, threads=256)\n        ref"}, {}
+    "attention_step": FirstStep(
+        "spills",
+        CASES["attention"],
+        {"num_stages=1, threads=128)\n        ref": "num_stages=1, threads=256)\n        ref"},
     ),
-    "gemm": FirstStep("tiles", {"threads=128": "threads=256"}, {"block_N=128": "block_N=256"}),
-    "gemm_hand_specialised": FirstStep(
-        "block_barrier", {"@tilelang.jit": '@tilelang.jit(pass_configs={"tl.disable_thread_storage_sync": True})'}, {}
+    "gemm_step": FirstStep("tiles", CASES["gemm"], **_WIDER),
+    "gemm_six_stages_step": FirstStep("tiles", CASES["gemm"], **_WIDER, setup={"num_stages=3": "num_stages=6"}),
+    "gemm_hand_specialised_step": FirstStep(
+        "block_barrier",
+        CASES["gemm_hand_specialised"],
+        {"@tilelang.jit": '@tilelang.jit(pass_configs={"tl.disable_thread_storage_sync": True})'},
     ),
-    "gemv_reducer": FirstStep("small_grid", {}, {"block_M=128": "block_M=16"}),
-    "layer_norm": FirstStep("occupancy", {}, {"8192": "8192, threads=512"}),
+    "gemv_reducer_step": FirstStep("small_grid", CASES["gemv_reducer"], call={"block_M=128": "block_M=16"}),
+    "layer_norm_step": FirstStep("occupancy", CASES["layer_norm"], call={"8192": "8192, threads=512"}),
+    "delta_h_step": FirstStep("overlap", _DELTA_H, call={"block_DV=32": "block_DV=16"}),
 }

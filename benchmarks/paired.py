@@ -1,7 +1,7 @@
 """How often `diff --pair` decides a planted slowdown of 3% in a kernel of 7 µs, and how often it cries wolf.
 
     python benchmarks/paired.py OUT                # 100 trials with profile's defaults
-    python benchmarks/paired.py OUT --repeats 80   # fewer rounds, in less time
+    python benchmarks/paired.py OUT --repeats 64   # fewer rounds, in less time
 
 A trial is one `profile` of three candidates: the kernel, a second build of it, and that build with a spin in one range.
 OUT/trials.jsonl gets each trial's statuses and its times, round by round.
@@ -18,6 +18,8 @@ from planted_kernels import PLANTED_IN, SLOWDOWN, Built, build, calibrate, card_
 from turns import require_gpu
 
 import tl_trace
+
+TURN = 10  # trials for which the card is held. Their mean slowdown corrects the spin of the next ones.
 
 
 def judge(trace, planted):
@@ -75,18 +77,20 @@ def main():
     with tl_trace.capture(samples=False):
         first.launcher(0)(), second.launcher(0)()
     with card_alone(lock):
-        delay = calibrate(second, 400)
-    candidates, trials = {"plain": first.launcher(0), "again": second.launcher(0), "slow": second.launcher(delay)}, []
+        delay, trials = calibrate(second, 40), []
     with (args.out / "trials.jsonl").open("w", buffering=1) as file:
         while len(trials) < args.trials and time.time() < end:
+            candidates = {"plain": first.launcher(0), "again": second.launcher(0), "slow": second.launcher(delay)}
             with card_alone(lock):
-                turn, traces = min(end, time.time() + 7), []
-                while len(trials) + len(traces) < args.trials and time.time() < turn:
-                    traces.append(tl_trace.profile(candidates, repeats=args.repeats, samples=False))
-            for trace in traces:
-                trials.append(judge(trace, PLANTED_IN[args.kernel]))
-                print(json.dumps(trials[-1]), file=file)
-    print(json.dumps({"planted": SLOWDOWN, "delay": delay, **summary(trials)}, indent=2))
+                traces = [
+                    tl_trace.profile(candidates, repeats=args.repeats, warmup=6, samples=False)
+                    for _ in range(min(TURN, args.trials - len(trials)))
+                ]
+            turn = [{"delay": delay, **judge(trace, PLANTED_IN[args.kernel])} for trace in traces]
+            file.writelines(f"{json.dumps(trial)}\n" for trial in turn)
+            trials += turn
+            delay = round(delay * np.clip(SLOWDOWN / np.mean([trial["slow"]["change"] for trial in turn]), 0.8, 1.25))
+    print(json.dumps({"planted": SLOWDOWN, **summary(trials)}, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The tables of `python -m benchmarks.verdicts score`."""
 
 import csv
+import json
 import re
 
 import tl_trace
@@ -19,9 +20,9 @@ METRICS = {
 
 
 def show(out):
-    for title, pairs in (("Studied", planted_defects.STUDIED), ("Held out", planted_defects.HELD_OUT)):
-        _changes(out, f"{title} pairs", {name: pair.defect for name, pair in pairs.items()}, "bad", "good")
-    _changes(out, "First steps followed", {name: step.kind for name, step in FOLLOWED.items()}, "before", "after")
+    for title, pairs in planted_defects.SETS.items():
+        _changes(out, f"Pairs: {title}", {name: pair.defect for name, pair in pairs.items()})
+    _changes(out, "First steps followed", {name: step.kind for name, step in FOLLOWED.items()})
     _examples(out)
 
 
@@ -29,20 +30,22 @@ def _verdict(path):
     return report_of(tl_trace.load(path).data, Request(top=1)).kernels[0].analysis.verdict
 
 
-def _changes(out, title, kinds, before, after):
+def _changes(out, title, kinds):
     """A gain is held against the bound of the step that names the defect, wherever that stands."""
     print(f"\n{title}")
     rows = []
     for name, kind in kinds.items():
-        paths = [out / f"{name}.{before}.tltrace", out / f"{name}.{before}.us", out / f"{name}.{after}.us"]
-        if not all(path.exists() for path in paths):
+        if not (out / f"{name}.tltrace").exists():
             print(f"  {name:28} not recorded")
             continue
-        steps, (slow, fast) = _verdict(paths[0]).steps, (float(path.read_text()) for path in paths[1:])
+        measured = json.loads((out / f"{name}.json").read_text())
+        steps, (slow, fast) = _verdict(out / f"{name}.tltrace").steps, measured["us"]
         first, gain = steps[0].kind if steps else "-", 1 - fast / slow
         bound = next((step.gain for step in steps if step.kind == kind), steps[0].gain if steps else 0)
         rows.append((first == kind, gain <= bound + 0.03, gain >= bound / 2))
-        print(f"  {name:28} {kind:15} {first:15} {slow:7.1f} to {fast:7.1f} µs: {gain:4.0%} of at most {bound:4.0%}")
+        times = f"{slow:7.1f} to {fast:7.1f} µs: {gain:4.0%} of at most {bound:4.0%}"
+        outputs = "" if measured["difference"] is None else f"; outputs differ by {measured['difference']:.0e}"
+        print(f"  {name:28} {kind:15} {first:15} {times}{outputs}")
     if rows:
         named, within, half = map(sum, zip(*rows, strict=True))
         print(f"  Of {len(rows)}: {named} named first, {within} within the bound, {half} at least half of it")

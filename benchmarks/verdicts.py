@@ -11,6 +11,7 @@
 
 import argparse
 import fcntl
+import json
 import multiprocessing
 import pickle
 import subprocess
@@ -24,6 +25,7 @@ from pathlib import Path
 import tilelang
 import torch
 from tilelang.profiler import do_bench
+from torch.utils._pytree import tree_leaves
 
 import tl_trace
 from benchmarks import known_limits, planted_defects, verdict_scores
@@ -35,21 +37,10 @@ from benchmarks.turns import card, cores
 from tl_trace.data.options import Options
 from tl_trace.twins import builder, compiled_kernels
 
-GROUPS = ("studied", "held_out", "limits", "followed")
+GROUPS = {**planted_defects.SETS, "limits": known_limits.LIMITS, "followed": FOLLOWED}
 
 
-def names_in(group):
-    if group == "limits":
-        return [f"{name}.limit" for name in known_limits.LIMITS]
-    names, sides = (
-        (FOLLOWED, ("before", "after"))
-        if group == "followed"
-        else (getattr(planted_defects, group.upper()), ("bad", "good"))
-    )
-    return [f"{name}.{side}" for side in sides for name in names]
-
-
-def request_of(examples, case, edits=None):
+def request_of(examples, case, edits=None, traced=False):
     """The example's own modules are forgotten afterwards, as others have modules of the same names."""
     example = Example(examples, case.script)
     with tempfile.TemporaryDirectory() as folder:
@@ -58,7 +49,7 @@ def request_of(examples, case, edits=None):
             example.path.write_text(edited(source, edits))
         request = example.first_request(case.call)
         kernel = compile_stock(request)
-        if edits is not None:
+        if traced:
             build_twins(kernel)  # while its file is there
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith((str(examples), folder)):
@@ -79,33 +70,63 @@ def edited(text, edits):
     return text
 
 
-def built(name, examples):
-    """A kernel, and a function that makes its arguments."""
-    case, side = name.split(".")
-    if side in ("before", "after"):
-        step, described = FOLLOWED[case], CASES[case]
-        if side == "after":
-            described = replace(described, call=edited(described.call, step.call))
-        request, kernel = request_of(examples, described, step.script if side == "after" else {})
-        return kernel, partial(inputs_for, request, described, "cuda")
-    func = known_limits.LIMITS[case](132) if side == "limit" else getattr(planted_defects.PAIRS[case], side)()
+def example(examples, step, edit, traced):
+    """The kernel of a case, before or after a step, and a function that makes its arguments."""
+    case = replace(step.case, call=edited(step.case.call, step.call)) if edit else step.case
+    request, kernel = request_of(examples, case, step.setup | (step.script if edit else {}), traced)
+    return kernel, partial(inputs_for, request, case, "cuda")
+
+
+def planted(func, traced):
     kernel = tilelang.compile(func)
-    if side != "good":
+    if traced:
         build_twins(kernel)
-    zeros = (zeros_for(func.buffer_map[param], {}, "cuda") for param in func.params)
-    return kernel, lambda: [each.normal_() if each.is_floating_point() else each for each in zeros]
+
+    def arguments():
+        torch.manual_seed(0)
+        zeros = (zeros_for(func.buffer_map[param], {}, "cuda") for param in func.params)
+        return [each.normal_() if each.is_floating_point() else each for each in zeros]
+
+    return kernel, arguments
+
+
+def sides_of(name, examples):
+    """The kernel to trace, and the one to compare it with."""
+    if name in FOLLOWED:
+        return [example(examples, FOLLOWED[name], edit, traced=not edit) for edit in (False, True)]
+    if name in known_limits.LIMITS:
+        return [planted(known_limits.LIMITS[name](132), traced=True)]
+    pair = planted_defects.PAIRS[name]
+    return [planted(pair.bad(), traced=True), planted(pair.good(), traced=False)]
+
+
+def run_and_time(kernel, arguments):
+    """All tensors as one call leaves them, and the microseconds of a call."""
+    result = kernel(*arguments)
+    tensors = [each.clone() for each in tree_leaves([arguments, result]) if torch.is_tensor(each)]
+    return tensors, 1e3 * do_bench(partial(kernel, *arguments), warmup=2, rep=10, return_mode="median")
+
+
+def difference(first, second):
+    """The largest in any tensor, over that tensor's largest value. `None` where the two lay their data out otherwise."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return None
+    pairs = ((one.float(), other.float()) for one, other in zip(first, second, strict=True))
+    return torch.stack([(one - other).abs().max() / one.abs().max().clamp(1e-30) for one, other in pairs]).max().item()
 
 
 def record(name, out, examples):
-    """Saves the time of the kernel's own build, and but for a good kernel its trace."""
+    """Saves the first side's trace, and the times of both sides' own builds."""
     try:
-        kernel, arguments = built(name, examples)
+        sides = sides_of(name, examples)
         with card(fcntl.LOCK_EX):
-            call = partial(kernel, *arguments())
-            (out / f"{name}.us").write_text(str(1e3 * do_bench(call, warmup=2, rep=10, return_mode="median")))
-            trace = None if name.endswith(".good") else tl_trace.profile(call, repeats=24, memory="16MiB")
-        if trace is not None:
-            known_limits.portable(trace).save(out / f"{name}.tltrace")
+            tensors, times = zip(*(run_and_time(kernel, arguments()) for kernel, arguments in sides), strict=True)
+            measured = {"us": times, "difference": difference(tensors[0], tensors[-1])}
+            del tensors
+            trace = tl_trace.profile(partial(sides[0][0], *sides[0][1]()), repeats=24, memory="16MiB")
+            torch.cuda.empty_cache()
+        (out / f"{name}.json").write_text(json.dumps(measured))
+        known_limits.portable(trace).save(out / f"{name}.tltrace")
         return f"{name} recorded"
     except Exception:
         return f"{name} failed: {traceback.format_exc()}"
@@ -136,7 +157,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["record", "count", "launch", "score"], metavar="record|count|score")
     parser.add_argument("out", type=Path)
-    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}, or single kernels such as gemm.before")
+    parser.add_argument("groups", nargs="*", help=f"{', '.join(GROUPS)}, or single kernels such as gemm_spills")
     parser.add_argument("--examples", type=Path, help="the examples folder of TileLang's source release")
     parser.add_argument("-j", "--jobs", type=int, default=cores(), help="processes at once")
     parser.add_argument("--build-seconds", type=float, default=900, help="count what is built by then")
@@ -148,7 +169,7 @@ def main():
         return launch_for_counters(args.out)
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool, tempfile.TemporaryDirectory() as folder:
         if args.mode == "record":
-            names = [name for group in args.groups for name in (names_in(group) if group in GROUPS else [group])]
+            names = [name for group in args.groups for name in GROUPS.get(group, [group])]
             for outcome in pool.imap_unordered(partial(record, out=args.out, examples=args.examples), names):
                 print(outcome, flush=True)
             return

@@ -109,7 +109,7 @@ class OperationCounter:
             pointer = next((arg for arg in args if ir.op_of(arg) in _POINTERS), None)
             if pointer is not None:
                 self._shared(*_pointed(pointer), 16, lanes=8 * matrices)
-        elif moved := re.fullmatch(r"(ld|st)[gs](\d+)|atomic_[a-z]+(?:x(\d))?\w*", op):
+        elif moved := re.fullmatch(r"(ld|st)[gs](\d+)|atomic_[a-z]+?(?:x(\d))?(?:_\w*)?", op):
             data, index, size = _pointed(args[0])
             width = int(moved[2]) // 8 if moved[2] else size * int(moved[3] or 1)
             self._access(
@@ -187,7 +187,8 @@ class OperationCounter:
                 self._loads_in(arg)
         moved = size * self._threads * self._times
         self._counts.sums["shared_cycles"] += moved / LINE_BYTES
-        self._global(source, op in intrinsics.BULK_STORES, "bulk", int(size), where, [moved, moved, moved / LINE_BYTES])
+        path: Path = "atomic" if op == "tma_store" and ir.constant(args[-2]) else "bulk"  # it may add to what is there
+        self._global(source, op in intrinsics.BULK_STORES, path, int(size), where, [moved, moved, moved / LINE_BYTES])
 
     def _element(self, access: Any, store: bool) -> None:
         index, dtype = access.indices[-1], (access.value if store else access).dtype

@@ -4,8 +4,7 @@ import pytest
 import tilelang.language as T
 from pytest import approx
 
-from benchmarks.known_limits import gemm
-from benchmarks.planted_defects import attention, norm, row_scan, sequence_scan
+from benchmarks.tunable_kernels import attention, gemm, norm, row_scan, sequence_scan
 from tests.passes.lowering import lower
 from tl_trace.analysis.work_done import WorkDone
 from tl_trace.data.record_format import layouts_in
@@ -118,6 +117,20 @@ def test_gathered_bytes_are_an_upper_bound():
             T.copy(X[Rows[row] % 64, :], Y[row, :])
 
     assert counted(kernel, 4, 1, 1).at_most("accesses") and not counted(norm(8, 4096), 8, 1, 1).at_most("accesses")
+
+
+@pytest.mark.parametrize("use_tma", [False, True])
+def test_an_atomic_add_of_vectors_reads_and_writes_all_of_its_bytes(use_tma):
+    @T.prim_func
+    def kernel(X: T.Tensor((256, 64), "float32"), Y: T.Tensor((256, 64), "float32")):
+        with T.Kernel(4, threads=128) as block:
+            tile = T.alloc_shared((64, 64), "float32")
+            T.copy(X[block * 64, 0], tile)
+            T.atomic_add(Y[block * 64 : block * 64 + 64, :], tile, use_tma=use_tma)
+
+    done = counted(kernel, 4, 1, 1)
+    assert (done.distinct(store=False), done.distinct(store=True)) == (2 * 256 * 64 * 4, 256 * 64 * 4)
+    assert all(access.sector_bytes == access.bytes for _, access, _ in done.accesses())
 
 
 def test_a_persistent_loop_that_breaks_does_each_tile_once():
