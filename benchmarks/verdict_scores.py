@@ -3,12 +3,15 @@
 import csv
 import json
 import re
+from dataclasses import replace
 
 import tl_trace
 from benchmarks import planted_defects
 from benchmarks.first_steps import FOLLOWED
 from benchmarks.real_kernels.cases import CASES
 from tl_trace.analysis.trace_report import Request, report_of
+from tl_trace.data.model import Columns
+from tl_trace.data.samples import SAMPLES
 
 METRICS = {
     "tensor": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
@@ -21,16 +24,20 @@ METRICS = {
 
 def show(out):
     for title, pairs in planted_defects.SETS.items():
-        _changes(out, f"Pairs: {title}", {name: pair.defect for name, pair in pairs.items()})
+        defects = {name: pair.defect for name, pair in pairs.items()}
+        _changes(out, f"Pairs: {title}", defects)
+        _changes(out, "The same without their hardware samples", defects, samples=False)
     _changes(out, "First steps followed", {name: step.kind for name, step in FOLLOWED.items()})
     _examples(out)
 
 
-def _verdict(path):
-    return report_of(tl_trace.load(path).data, Request(top=1)).kernels[0].analysis.verdict
+def _verdict(path, samples=True):
+    data = tl_trace.load(path).data
+    data = data if samples else replace(data, samples=Columns(SAMPLES))
+    return report_of(data, Request(top=1)).kernels[0].analysis.verdict
 
 
-def _changes(out, title, kinds):
+def _changes(out, title, kinds, samples=True):
     """A gain is held against the bound of the step that names the defect, wherever that stands."""
     print(f"\n{title}")
     rows = []
@@ -39,7 +46,7 @@ def _changes(out, title, kinds):
             print(f"  {name:28} not recorded")
             continue
         measured = json.loads((out / f"{name}.json").read_text())
-        steps, (slow, fast) = _verdict(out / f"{name}.tltrace").steps, measured["us"]
+        steps, (slow, fast) = _verdict(out / f"{name}.tltrace", samples).steps, measured["us"]
         first, gain = steps[0].kind if steps else "-", 1 - fast / slow
         bound = next((step.gain for step in steps if step.kind == kind), steps[0].gain if steps else 0)
         rows.append((first == kind, gain <= bound + 0.03, gain >= bound / 2))

@@ -108,7 +108,7 @@ def run_and_time(kernel, arguments):
 
 
 def difference(first, second):
-    """The largest in any tensor, over that tensor's largest value. `None` where the two lay their data out otherwise."""
+    """The largest in any tensor, over that tensor's largest value. `None` where their layouts differ."""
     if [each.shape for each in first] != [each.shape for each in second]:
         return None
     pairs = ((one.float(), other.float()) for one, other in zip(first, second, strict=True))

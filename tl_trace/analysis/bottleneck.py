@@ -7,14 +7,17 @@ from tl_trace.analysis.block_limit import MINOR, RECORDED, UNEXPLAINED, BlockLim
 from tl_trace.analysis.compute_steps import compute_leads
 from tl_trace.analysis.evidence import Evidence, Lead, Step
 from tl_trace.analysis.grid_steps import IDLE, grid_lead, waves_sentence
-from tl_trace.analysis.memory_steps import LATE, memory_leads
+from tl_trace.analysis.load_steps import LATE, load_leads
+from tl_trace.analysis.memory_steps import memory_leads
 from tl_trace.analysis.peaks import UNIT_WORDS, Peaks, Unit
 from tl_trace.analysis.role_account import Instrument, RoleAccount
 from tl_trace.data.formatting import percent
 
 STEPS = 3
-SLIGHT = 0.03  # a step that could gain less is not given
+SLIGHT = 0.03  # a step that is likely to save less is not given, nor one that is
+BEHIND = 4  # times less likely to than the first
 DECISIVE = 0.06  # of the time that the first step is likely to save: then what it mends is the limit
+_FAR = 0.05  # of every peak
 
 # From which share of a unit's peak on that unit is the limit, the limit's name, and what is left to do.
 _ROOFS: dict[Unit, tuple[float, str, str]] = {
@@ -50,16 +53,14 @@ def verdict_of(evidence: Evidence) -> Verdict:
     account, overlap, peaks = evidence.accounts[0], evidence.overlap, evidence.peaks
     inside = block_limit_of(account, evidence.resident, overlap.sm_working if overlap else None)
     grid = grid_lead(evidence)
-    leads = [*filter(None, [grid]), *compute_leads(evidence), *memory_leads(evidence)]
-    leads = sorted((lead for lead in leads if lead.step.gain >= SLIGHT), key=lambda lead: -lead.worth)
-    mended = {lead.step.line for lead in leads if lead.step.kind in ("stages", "exposed_load", "coalescing")}
-    leads = [lead for lead in leads if lead.step.kind != "range" or lead.step.line not in mended]
+    leads = _ranked([*filter(None, [grid]), *compute_leads(evidence), *load_leads(evidence), *memory_leads(evidence)])
     if account.coverage < RECORDED:
         leads = [lead for lead in leads if lead is grid]
     if roof := _roof(peaks):
-        leads = [lead for lead in leads if lead.worth >= DECISIVE and lead.step.kind not in ("range", "occupancy")]
+        least = IDLE if peaks and getattr(peaks.rate(roof), "at_most", False) else DECISIVE  # no peak caps those
+        leads = [lead for lead in leads if lead.expected >= least and lead.step.kind not in ("range", "occupancy")]
     first = next(iter(leads), None)
-    if roof and (first is None or first.worth < IDLE):
+    if roof and (first is None or first.expected < IDLE):
         found = _at_roof(peaks, roof, leads[:STEPS])
     elif first and _decides(first, first is grid, inside, peaks):
         found = BlockLimit(first.limit, first.headline + _distance(peaks), first.step.evidence)
@@ -71,6 +72,16 @@ def verdict_of(evidence: Evidence) -> Verdict:
         "" if grid and found.limit == grid.limit else waves_sentence(evidence.gpu),
     ]
     return _verdict(account, found, inside, peaks, more, leads)
+
+
+def _ranked(leads: list[Lead]) -> list[Lead]:
+    """The likeliest first. Where a step mends a line's range, general advice on that range is left out."""
+    leads = sorted((lead for lead in leads if lead.expected >= SLIGHT), key=lambda lead: -lead.expected)
+    mended = {lead.step.line for lead in leads if lead.step.kind != "range"}
+    moved = {lead.step.line for lead in leads if lead.step.kind == "exposed_load"}
+    needless = {"range": mended, "coalescing": moved, "vector_loads": moved}
+    leads = [lead for lead in leads if lead.step.line not in needless.get(lead.step.kind, ())]
+    return [lead for lead in leads if lead.expected * BEHIND >= leads[0].expected]
 
 
 def _verdict(
@@ -98,10 +109,10 @@ def _decides(lead: Lead, of_grid: bool, inside: BlockLimit, peaks: Peaks | None)
     """Without the peaks, a step's gain may be out of reach, and only the grid's waste is sure."""
     unclear = inside.limit in ("undecided", "balanced", "mixed")
     if peaks and (peaks.nearest or unclear):
-        return lead.worth >= (SLIGHT if unclear else DECISIVE) and (unclear or lead.step.kind != "range")
+        return lead.expected >= (SLIGHT if unclear else DECISIVE) and (unclear or lead.step.kind != "range")
     if of_grid:
         return lead.step.gain >= max(IDLE, inside.lost * (1 - lead.step.gain))
-    return lead.limit == "spills" and lead.worth >= IDLE
+    return lead.limit == "spills" and lead.expected >= IDLE
 
 
 def _roof(peaks: Peaks | None) -> Unit | None:
@@ -132,10 +143,15 @@ def _distance(peaks: Peaks | None) -> str:
     nearest = peaks.nearest if peaks else None
     if peaks is None or nearest is None:
         return ""
-    if max(rate.share or 0 for rate in peaks.rates) < 0.02 and not peaks.uncounted:
+    if max(rate.share or 0 for rate in peaks.rates if rate.unit != "shared") < _FAR and not peaks.uncounted:
         return ", far from every peak"
-    at = "at no more than" if nearest.at_most else "at"
-    return f", {at} {percent(nearest.share)} of {UNIT_WORDS[nearest.unit]}"
+    words = f", {'at no more than' if nearest.at_most else 'at'} {percent(nearest.share)} of {UNIT_WORDS[nearest.unit]}"
+    words += " for mma.sync" * (nearest.unit == "tensor" and peaks.tensor_reach < 0.7)
+    if nearest.unit == "dram" or (cached := peaks.share("dram")) <= (nearest.share or 0):
+        return words
+    if cached > 1:
+        return f"{words}, with its data in L2"
+    return f"{words} and at most {percent(cached)} of {UNIT_WORDS['dram']}"
 
 
 def _arrival(evidence: Evidence) -> str:
@@ -146,7 +162,7 @@ def _arrival(evidence: Evidence) -> str:
         return 'waits were not recorded; use detail="auto" to see whether loads are late'
     if not own or account.coverage < RECORDED:
         return ""
-    lost, whose = account.share("load wait"), f"{account.who}'s time"
+    lost, whose = account.share("load wait"), account.whose
     looped = sum(part.share for part in account.parts if part.activity == "load wait" and part.in_loop)
     late = max(lost - MINOR, account.least(looped) - LATE) >= 0
     opening = (
@@ -162,7 +178,7 @@ def _arrival(evidence: Evidence) -> str:
 def _overlapping(evidence: Evidence) -> str:
     """Whether the parts of the kernel overlap or take turns."""
     account, overlap = evidence.worker, evidence.overlap
-    if overlap is None or account.share(UNKNOWN) > UNEXPLAINED or account.instrument != "twin":
+    if overlap is None or account.share(UNKNOWN) > UNEXPLAINED:
         return ""
     if overlap.mma_under_arithmetic is not None and account.share(*ARITHMETIC) >= MINOR:
         share, work = overlap.mma_under_arithmetic, "softmax" if account.share("softmax") >= MINOR else "arithmetic"

@@ -22,6 +22,11 @@ class CompilerFacts:
     serialised: bool
     serialised_reason: str
 
+    @property
+    def local_accesses(self) -> int:
+        """Loads and stores of local memory in loops."""
+        return sum(each.loads + each.stores for each in self.spills_in_loops)
+
 
 def facts_of(kernel: Kernel, hardware: Hardware | None) -> CompilerFacts | None:
     stock, code = kernel.untraced, kernel.machine_code or MachineCode()

@@ -5,27 +5,29 @@ from collections.abc import Iterator
 
 from tl_trace.analysis.activities import ARITHMETIC
 from tl_trace.analysis.evidence import Evidence, Lead
-from tl_trace.analysis.role_account import Spent
-from tl_trace.data.formatting import duration, listed, percent, quoted
+from tl_trace.analysis.role_account import Spent, share_of
+from tl_trace.data.formatting import duration, listed, percent, quoted, size
+from tl_trace.data.work import Statement
 
-SHORT_NS = 15_000  # of a launch: starting and draining the GPU is then much of it
-_LATENCY_NS = 3000  # of that
-_MMA_LATENCY_CYCLES = 150  # that a T.gemm takes beyond its operations, with the wait for its tiles
+SHORT_NS = 10_000  # of a launch: starting and draining the GPU is then much of it
+
+# For the estimates that order the steps, as seen on an H200.
+_LATENCY_NS = 2000  # of a launch's first loads and last stores
+_STEP_CYCLES = 200  # that a T.gemm takes beyond its operations, with the wait for its tiles
+_LONG_STEP_CYCLES = 1024  # of the tensor cores, in a T.gemm on the largest tiles that fit
 _SPILL_CYCLES = 25  # that one local load or store may add to an iteration
+
+# By activity: the step's verb and advice, its limit, and its headline's words.
 _ADVICE = {
-    "softmax": ("Do less in", "fold the scale into exp2, and mask only the tiles that need it", "softmax"),
-    "reduce": ("Shorten", "reduce in each thread inside the loop and across threads once, after it", "reductions"),
-    "compute": ("Do less in", "hoist what does not change, and work on packed pairs of 16-bit values", "arithmetic"),
-    "barrier": ("Wait less in", "do more between barriers, and give all warps as much to do", "barriers"),
-    "role wait": (
-        "Wait less in",
-        "give the roles more buffers between them, or even out their work",
-        "waits between roles",
-    ),
-    "store": ("Shorten", "store fewer bytes, in whole rows, and without atomics where one block owns them", "stores"),
-    "load": ("Shorten", "start the loads earlier, and have more of them in flight", "loads"),
+    "softmax": ("Do less in", "fold scales into exp2, and divide once for a row", "softmax", "softmax"),
+    "reduce": ("Shorten", "give each thread more of a row, so that fewer combine theirs", "reduce", "reductions"),
+    "compute": ("Do less in", "hoist what does not change, and vectorise the rest", "compute", "arithmetic"),
+    "barrier": ("Wait less in", "do more between barriers, and give all warps as much to do", "barriers", "barriers"),
+    "role wait": ("Wait less in", "give the roles more buffers, or even out their work", "roles", "other roles"),
+    "store": ("Shorten", "store fewer bytes, and in whole rows", "stores", "stores"),
+    "load": ("Shorten", "start the loads earlier, and have more of them in flight", "loads", "loads"),
 }
-_LIMITS = {"barrier": "barriers", "role wait": "roles", "store": "stores", "load": "loads"}
+_ISSUE_ADVICE = "leave issuing the copies to TMA, or to a warpgroup of their own"
 
 
 def compute_leads(evidence: Evidence) -> Iterator[Lead]:
@@ -35,114 +37,123 @@ def compute_leads(evidence: Evidence) -> Iterator[Lead]:
 
 def _spills(evidence: Evidence) -> Iterator[Lead]:
     compiler = evidence.compiler
-    if compiler is None or not compiler.serialised and not compiler.spills_in_loops:
+    if compiler is None or not (compiler.serialised or compiler.spills_in_loops or compiler.spill_bytes):
         return
-    spills, facts = compiler.spills_in_loops, []
-    count = sum(each.loads + each.stores for each in spills)
-    facts += [f"its loops have {count:,} loads and stores of local memory"] * bool(spills)
+    spills, count = compiler.spills_in_loops, compiler.local_accesses
+    facts = [f"its loops have {count:,} loads and stores of local memory"] * bool(spills)
     facts += ["ptxas serialised its wgmma"] * compiler.serialised
+    facts = facts or [f"each thread keeps {size(compiler.spill_bytes)} in local memory"]
     runs = max((runs for _, runs in evidence.done.statements()), default=0) if evidence.done else 0
-    deepest = sum(each.loads + each.stores for each in spills if each.depth == spills[0].depth)
-    gain = deepest * _SPILL_CYCLES * runs / evidence.sm_cycles if runs else count / 100
+    accesses = runs * sum(each.loads + each.stores for each in spills if each.depth == spills[0].depth)
+    accesses += evidence.gpu.blocks * compiler.spill_bytes / 2  # each word is stored and loaded at least once
+    cost = accesses * _SPILL_CYCLES / evidence.sm_cycles / evidence.resident if runs else count / 100
     if role := evidence.sampled and evidence.sampled.role(evidence.worker.role):
-        gain = 2 * role.total.part("spills")  # issuing them costs about as much again
-    likely = 0.5 if gain < 0.3 else 0.95
+        cost = 2 * role.total.part("spills")  # issuing them costs about as much again
+    likely = 0.5 if cost < 0.3 else 0.95
     if compiler.serialised:
-        gain, likely = max(gain, evidence.worker.share("mma") if count < 16 else 1), max(likely, 0.6)
-    action = "Hold less in each thread's registers: use twice the threads, or smaller tiles"
-    if not spills and "register" not in compiler.serialised_reason:
-        action = "Leave the accumulator alone between a wgmma and its wait"
+        cost, likely = max(cost, evidence.worker.share("mma") if count < 16 else 1), max(likely, 0.6)
+    action, gain = "Hold less in each thread's registers: use twice the threads, or smaller tiles", 1.0
+    if compiler.serialised and not spills and "register" not in compiler.serialised_reason:
+        action, gain = "Leave the accumulator alone between a wgmma and its wait", evidence.worker.share("mma")
     elif compiler.registers <= 96 and not compiler.serialised:
         action = "Unroll the loops that index a local array, or move it to shared memory"
-    headline = "Held up by spills" if spills else "Held up by serialised wgmma"
-    yield Lead(
-        evidence.step("spills", action, listed(facts), spills[0] if spills else None, gain), likely, "spills", headline
-    )
+    step = evidence.step("spills", action, listed(facts), spills[0] if spills else None, gain)
+    headline = "Held up by serialised wgmma" if compiler.serialised and not spills else "Held up by spills"
+    yield Lead(step, likely * min(cost, step.gain), "spills", headline)
 
 
-def _main_mma(evidence: Evidence) -> object:
-    assert evidence.done
-    return max(evidence.done.statements(), key=lambda each: each[0].tensor_ops * each[1])[0]
+def _mmas(evidence: Evidence) -> list[tuple[Statement, float, float]]:
+    """Each MMA statement, how often it ran, and for how many cycles it keeps the tensor cores busy each time."""
+    done, peaks = evidence.done, evidence.peaks
+    if not done or not peaks or not (tensor := peaks.rate("tensor")) or not tensor.peak_per_second:
+        return []
+    a_cycle = tensor.peak_per_second / (evidence.run.sm_count * evidence.clock_ghz * 1e9)
+    return [(each, runs, each.tensor_ops / a_cycle) for each, runs in done.statements() if each.tensor_ops]
 
 
 def _tiles(evidence: Evidence) -> Iterator[Lead]:
-    """An MMA's operands pass through shared memory, and a small tile uses each of them for little."""
-    peaks = evidence.peaks
-    if not peaks or not (tensor := peaks.share("tensor")) or not (shared := peaks.share("shared")) or not evidence.done:
+    """Each step of the loop has a fixed cost, and a narrow wgmma takes longer to read its operands than to use them."""
+    if not (mmas := _mmas(evidence)):
         return
-    tensor *= peaks.tensor_reach
-    if tensor / shared >= 0.85:
-        return
-    why = f"shared memory is about {percent(shared)} busy feeding the MMAs"
-    why += f", which holds these tiles to {percent(tensor / shared)} of the tensor cores' peak"
-    arithmetic = evidence.worker.share(*ARITHMETIC)
-    saved = 1.2 * (shared - tensor / 0.95) * min(1, shared / 0.5) ** 2
-    waited = sum(runs for each, runs in evidence.done.statements() if each.instruction == "wgmma") * _MMA_LATENCY_CYCLES
-    saved = max(saved, 0.75 * min(0.5, waited / evidence.sm_cycles / evidence.resident))  # larger MMAs are fewer
-    headline, action = (
-        "Its tiles are too small",
-        "Use larger tiles for each block, with more threads if registers run short",
-    )
-    hardware, own = evidence.run.hardware, evidence.compiler and evidence.compiler.shared_bytes
-    full = hardware and (own or 0) > 0.7 * hardware.shared_bytes_per_sm
-    if full:
-        headline, action = (
-            "Held back by its MMAs' operands",
-            "Keep the first operand in a fragment, or give each warpgroup more columns",
-        )
-    saved *= 0.4 if full or peaks.share("dram") > tensor else 1
-    found = evidence.step("tiles", action, why, _main_mma(evidence), 1 - 0.75 * arithmetic)
-    yield Lead(found, min(0.9, saved / (found.gain or 1)), "tiles", headline)
+    (steps, step_bytes), hardware, cycles = evidence.main_loop, evidence.run.hardware, evidence.sm_cycles
+    busy = sum(runs * own for _, runs, own in mmas) / cycles
+    fixed = 0.0
+    if steps >= 2 * evidence.gpu.blocks and hardware and 4 * step_bytes <= hardware.shared_bytes_per_sm:
+        for _, runs, own in mmas:  # an inner loop's MMAs are one step
+            fixed += min(runs, steps) * _STEP_CYCLES * max(0, 1 - own * max(1, runs / steps) / _LONG_STEP_CYCLES)
+    idle = 1 - busy - evidence.worker.share(*ARITHMETIC, "load", "store") / max(1, evidence.warpgroups)
+    fixed = max(0, min(fixed / cycles / evidence.resident, idle))
+    narrow = [each for each in mmas if each[0].instruction == "wgmma" and each[0].shared_cycles > 1.2 * each[2]]
+    reading = sum((each.shared_cycles - own) * runs for each, runs, own in narrow) / cycles
+    if fixed > reading and not (narrow and busy * cycles / steps > _LONG_STEP_CYCLES):
+        why = f"a step of its loop gives the tensor cores {busy * cycles / steps:,.0f} cycles of work"
+        why += f", and an SM finishes one every {cycles / steps:,.0f}"
+        action = "Use larger tiles for each block, with more threads if registers run short"
+        if evidence.gpu.blocks < 1.5 * evidence.gpu.sm_count:  # half as many blocks would leave SMs empty
+            action, fixed = "Use a longer tile along the loop", fixed / 2
+        step = evidence.step("tiles", action, why, max(mmas, key=lambda each: each[1] * each[2])[0], 1)
+        yield Lead(step, min(fixed + reading, 0.9 * step.gain), "tiles", "Its tiles are too small")
+    elif narrow:
+        statement, _, own = max(narrow, key=lambda each: each[0].shared_cycles * each[1])
+        why = f"this wgmma reads shared memory for {statement.shared_cycles:,.0f} cycles to compute for {own:,.0f}"
+        action = "Give each warpgroup 64 columns or more, or keep the first operand in a fragment"
+        step = evidence.step("tiles", action, why, statement, 1)
+        yield Lead(step, min(fixed + reading, 0.9 * step.gain), "tiles", "Its MMAs are too narrow")
 
 
 def _wgmma(evidence: Evidence) -> Iterator[Lead]:
-    peaks = evidence.peaks
-    if peaks and peaks.tensor_reach < 0.9 and (busy := peaks.share("tensor")) >= 0.3:
-        action = "Let it use wgmma: T.gemm on tiles of 64 rows or more for each 128 threads, with B in shared memory"
-        why = f"it uses mma.sync, whose peak is {percent(peaks.tensor_reach)} of the card's"
-        found = evidence.step("wgmma", action, why, _main_mma(evidence), 1)
-        yield Lead(found, min(0.9, busy), "mma_sync", "Held back by mma.sync")
+    mmas = _mmas(evidence)
+    older = [each for each in mmas if each[0].instruction == "mma"]
+    if not older or not evidence.peaks or evidence.peaks.tensor_reach == 1:
+        return
+    statement = max(older, key=lambda each: each[1] * each[2])[0]
+    share = share_of(evidence.parts_at(each[0] for each in older))
+    whole = len(older) == len(mmas)  # wgmma then brings TMA and roles with it
+    action = "Let it use wgmma: T.gemm on tiles of 64 rows or more for each 128 threads, with B in shared memory"
+    why = f"{percent(share)} of {evidence.worker.whose} goes to mma.sync, which has two thirds of wgmma's rate"
+    step = evidence.step("wgmma", action, why, statement, 1 if whole else share)
+    yield Lead(step, min(0.45 * share, 0.9 * step.gain), "mma_sync", "Held back by mma.sync")
 
 
 def _overlap(evidence: Evidence) -> Iterator[Lead]:
-    worker = evidence.worker
-    parts = worker.where(lambda part: part.activity in ARITHMETIC and part.in_loop)
-    mma, arithmetic = worker.share("mma"), sum(part.share for part in parts)
+    worker, gpu = evidence.worker, evidence.gpu
+    parts = worker.where(lambda part: part.activity in ARITHMETIC and part.in_loop and part.site.op != "loop")
+    mma, arithmetic = worker.share("mma"), share_of(parts)
     if worker.least(min(mma, arithmetic)) < 0.1:
         return
-    hidden = evidence.overlap.mma_under_arithmetic if evidence.overlap else None
-    alone = evidence.warpgroups == 1
     work = "softmax" if worker.share("softmax") >= arithmetic / 2 else "arithmetic"
     why = f"{worker.who} spends {percent(mma)} of its time in MMA and {percent(arithmetic)} in the loop's {work}"
     why += " and other arithmetic" * (work == "softmax" and worker.share("softmax") < arithmetic - 0.005)
-    if alone:
+    if evidence.warpgroups == 1:
         why += ", and nothing else on the SM runs meanwhile"
-        action = "Give each SM a second warpgroup, with twice the threads and rows or with two blocks that fit at once"
+        how = "twice the threads and rows" if gpu.blocks >= 1.5 * gpu.sm_count else "twice the threads"
+        action = f"Give each SM a second warpgroup, with {how} or with two blocks that fit at once"
+        gain = 1 - (1 - worker.share("load wait")) / 2  # neither runs faster than one alone, but they may share loads
+        expected = 0.9 * evidence.capped(max(min(mma, arithmetic), (mma + arithmetic) / 2))
     else:
+        hidden = evidence.overlap.mma_under_arithmetic if evidence.overlap else None
         why += "" if hidden is None else f", and an MMA runs during {percent(hidden)} of that"
         action = f"Issue the next iteration's MMA before the {work}, or stagger the warpgroups with barriers"
-    gain = max(min(mma, evidence.without(parts)), 0.5 * alone * (mma + arithmetic))
-    likely = 0.9 if alone else 0.6 * (1 - (0.5 if hidden is None else hidden))
-    yield Lead(
-        evidence.step("overlap", action, why, parts[0].site, gain), likely, "no_overlap", f"MMA and {work} take turns"
-    )
+        gain = min(mma, evidence.without(parts))
+        expected = 0.6 * (1 - (0.5 if hidden is None else hidden)) * evidence.capped(gain)
+    step = evidence.step("overlap", action, why, parts[0].site, gain)
+    yield Lead(step, expected, "no_overlap", f"MMA and {work} take turns")
 
 
 def _epilogue(evidence: Evidence) -> Iterator[Lead]:
-    """With one block on an SM, the tensor cores stand still from one block's last MMA to the next one's first."""
-    worker = evidence.worker
+    """With few blocks on an SM, the tensor cores stand still from one block's last MMA to the next one's first."""
+    worker, gpu = evidence.worker, evidence.gpu
     parts = worker.where(lambda part: not part.in_loop and part.activity != "mma")
-    share = sum(part.share for part in parts)
-    looped = any(part.in_loop and part.activity == "mma" for part in worker.parts)
-    if looped and evidence.resident == 1 and (evidence.gpu.waves or 0) > 1 and worker.least(share) >= 0.08:
-        action = "Overlap one tile's end with the next one's start: make it persistent, or fit two blocks on an SM"
-        why = f"{worker.who} spends {percent(share)} of its time on what it does once, most in {quoted(parts[0].name)}"
-        yield Lead(
-            evidence.step("epilogue", action, why, parts[0].site, share + 0.03),
-            0.45,
-            "epilogue",
-            "Held up between tiles",
-        )
+    share, looped = share_of(parts), any(part.in_loop and part.activity == "mma" for part in worker.parts)
+    if not looped or evidence.resident > 2 or (gpu.waves or 0) <= 1 or worker.least(share) < 0.08:
+        return
+    action = "Overlap one tile's end with the next one's start: make it persistent, or fit more blocks on an SM"
+    why = f"{worker.who} spends {percent(share)} of its time on what it does once, most in {quoted(parts[0].name)}"
+    between = max(0, (gpu.empty_slots_share or 0) - (gpu.tail_idle_share or 0))
+    filling = min(worker.share("load wait"), _LATENCY_NS / gpu.block_median_ns)  # the loop's wait for its first tiles
+    step = evidence.step("epilogue", action, why, parts[0].site, share + between + filling)
+    expected = 0.45 * min(share + between, step.gain) / evidence.resident**0.5
+    yield Lead(step, expected, "epilogue", "Held up between tiles")
 
 
 def _fuse(evidence: Evidence) -> Iterator[Lead]:
@@ -150,9 +161,9 @@ def _fuse(evidence: Evidence) -> Iterator[Lead]:
     if ns < SHORT_NS:
         action = "Give it more work for each launch, or fuse it with the kernel before or after it"
         which = "its main shape" if len(evidence.kernel.shapes) > 1 else "it"
-        why = f"{which} takes {duration(ns)}, much of which is the latency of its first loads and last stores"
-        found = evidence.step("fuse", action, why, None, _LATENCY_NS / ns)
-        yield Lead(found, 0.9 if ns < 1.5 * _LATENCY_NS else 0.5, "short_launch", "Too short to fill the GPU")
+        why = f"{which} takes only {duration(ns)}, and nothing hides its first loads and last stores"
+        step = evidence.step("fuse", action, why, None, 1)
+        yield Lead(step, 0.9 * min(_LATENCY_NS / ns, step.gain), "short_launch", "Too short to fill the GPU")
 
 
 def _largest_range(evidence: Evidence) -> Iterator[Lead]:
@@ -161,14 +172,10 @@ def _largest_range(evidence: Evidence) -> Iterator[Lead]:
         groups[part.name, part.activity].append(part)
     if not groups:
         return
-    (name, activity), parts = max(groups.items(), key=lambda item: sum(part.share for part in item[1]))
-    share, (verb, advice, words) = sum(part.share for part in parts), _ADVICE[activity]
+    (name, activity), parts = max(groups.items(), key=lambda item: share_of(item[1]))
+    share, site, (verb, advice, limit, words) = share_of(parts), parts[0].site, _ADVICE[activity]
     if worker.least(share) >= 0.1:
-        found = evidence.step(
-            "range",
-            f"{verb} {quoted(name)}: {advice}",
-            f"it takes {percent(share)} of {worker.who}'s time",
-            parts[0].site,
-            evidence.without(parts),
-        )
-        yield Lead(found, 0.25, _LIMITS.get(activity, activity), f"Held up by {words}")
+        advice = _ISSUE_ADVICE if activity == "load" and site.channel == "cp.async" else advice
+        why = f"it takes {percent(share)} of {worker.whose}"
+        step = evidence.step("range", f"{verb} {quoted(name)}: {advice}", why, site, evidence.without(parts))
+        yield Lead(step, 0.25 * step.gain, limit, f"Held up by {words}")

@@ -1,6 +1,10 @@
-"""All that a verdict and its steps may draw on, and the two bounds that every gain is held to."""
+"""All that a verdict and its steps may draw on, and the bounds that a gain is held to.
 
-from collections.abc import Collection, Sequence
+A step that takes one cost out is bounded by the time of that cost. One that reshapes the kernel, as other tiles or more
+threads do, changes all costs at once, and only the peaks bound it. Estimates order the steps and are never shown.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -9,14 +13,15 @@ from tl_trace.analysis.activities import STALLS
 from tl_trace.analysis.blocks import Blocks
 from tl_trace.analysis.compiler_facts import CompilerFacts
 from tl_trace.analysis.overlap import Overlap
-from tl_trace.analysis.peaks import Peaks
+from tl_trace.analysis.peaks import Peaks, range_of
 from tl_trace.analysis.replay import Replay
-from tl_trace.analysis.role_account import RoleAccount, Spent, computing
+from tl_trace.analysis.role_account import RoleAccount, Spent, computing, share_of
 from tl_trace.analysis.sample_shares import SampledKernel
 from tl_trace.analysis.waits import Wait
 from tl_trace.analysis.waves import GridUse
 from tl_trace.analysis.work_done import WorkDone
 from tl_trace.data.model import Kernel, Run
+from tl_trace.data.work import GlobalAccess, Statement
 
 StepKind = Literal[
     "spills",
@@ -28,6 +33,7 @@ StepKind = Literal[
     "wgmma",
     "overlap",
     "epilogue",
+    "atomics",
     "coalescing",
     "vector_loads",
     "bank_conflicts",
@@ -58,13 +64,9 @@ class Lead:
     """A step, with what ranks it and the words for a kernel that it limits."""
 
     step: Step
-    likely: float  # the part of `gain` that such a step tends to give
+    expected: float  # an estimate of the kernel's time that it saves
     limit: str
     headline: str
-
-    @property
-    def worth(self) -> float:
-        return self.step.gain * self.likely
 
 
 @dataclass(frozen=True)
@@ -89,15 +91,20 @@ class Evidence:
     @cached_property
     def headroom(self) -> float:
         """The most that any change could save while it does the same work."""
+        peaks = self.peaks
+        if peaks is None:
+            return 1.0
         shares = [0.0]
-        for rate in self.peaks.rates if self.peaks else ():
-            assert self.peaks
-            cached = rate.unit == "dram" and self.peaks.may_be_cached
+        for rate in peaks.rates:
+            part = peaks.tensor_reach if rate.unit == "tensor" else 1
+            if rate.at_most:  # only work that is sure to be done bounds a gain
+                part = (peaks.least_dram_bytes or 0) / rate.amount if rate.unit == "dram" else 0
             if rate.share and rate.unit in _ATTAINABLE:
-                part = (self.peaks.least_dram_bytes or 0) / rate.amount if cached else 1
-                part *= self.peaks.tensor_reach if rate.unit == "tensor" else 1
                 shares.append(rate.share * part / _ATTAINABLE[rate.unit])
         return max(0.0, 1 - max(shares))
+
+    def capped(self, gain: float) -> float:
+        return max(0.0, min(gain, self.headroom))
 
     @cached_property
     def sm_cycles(self) -> float:
@@ -114,6 +121,12 @@ class Evidence:
         return min(gpu.blocks_per_sm, -(-gpu.blocks // gpu.sm_count))
 
     @property
+    def occupancy(self) -> float:
+        """The part of an SM's warps that it holds; all, where that is not known."""
+        hardware, threads = self.run.hardware, -(-self.kernel.threads // 32) * 32
+        return self.resident * threads / hardware.threads_per_sm if hardware and threads else 1.0
+
+    @property
     def warpgroups(self) -> int:
         """How many on an SM issue MMAs."""
         writers, roles = self.detailed.data.writers.take(self.detailed.writers(0)), self.kernel.roles
@@ -127,6 +140,35 @@ class Evidence:
         return bool(self.done and self.done.total("tensor_ops")) or self.worker.share("mma") > 0
 
     @cached_property
+    def main_loop(self) -> tuple[float, float]:
+        """How many steps all blocks make, each of which loads tiles and multiplies them, and the bytes of one.
+
+        Either may be in an inner loop of its own. Zeros where the work is not known."""
+        loads = [(access.bytes, runs) for _, access, runs in self.accesses if not access.store]
+        mmas = (
+            [(each.tensor_ops, runs) for each, runs in self.done.statements() if each.tensor_ops] if self.done else []
+        )
+        heaviest = (max(own, key=lambda each: each[0] * each[1]) for own in (loads, mmas) if own)
+        steps = min((runs for _, runs in heaviest), default=0)
+        return steps, sum(size * runs for size, runs in loads if runs >= steps / 2) / (steps or 1)
+
+    @cached_property
+    def accesses(self) -> list[tuple[Statement, GlobalAccess, float]]:
+        return self.done.accesses() if self.done else []
+
+    def tensor_of(self, access: GlobalAccess) -> str:
+        assert self.done
+        return self.done.work.tensors[access.tensor].name
+
+    def parts_at(self, statements: Iterable[Statement]) -> list[Spent]:
+        """The computing role's time in the ranges that hold these statements, with the waits on their lines."""
+        assert self.done
+        sites = [part.site for part in self.worker.parts]
+        found = (range_of(each, self.done.role_of(each.thread), sites) for each in statements)
+        lines = {(site.file, site.line) for site in found if site}
+        return self.worker.where(lambda part: (part.site.file, part.site.line) in lines)
+
+    @cached_property
     def _replay(self) -> Replay | None:
         block = self.detailed.typical()
         usable = self.worker.instrument == "twin" and self.detailed.whole[block] and len(self.detailed.data.spans)
@@ -134,7 +176,7 @@ class Evidence:
 
     def without(self, parts: Collection[Spent]) -> float:
         """The gain if this work took no time: no more than its share."""
-        most = sum(part.share for part in parts)
+        most = share_of(parts)
         if self._replay is None:
             return most
         return min(most, self._replay.gain(self._unknown_waits | dict.fromkeys(_indices(parts), 0.0), _indices(parts)))
@@ -158,7 +200,7 @@ class Evidence:
         at = where if getattr(where, "line", 0) else self.kernel
         if self.peaks and kind != "fuse":
             gain = min(gain, 1 - _SHORTEST_NS / self.peaks.ns)
-        return Step(kind, action, evidence, at.file, at.line, max(0.0, min(gain, self.headroom)))  # type: ignore[attr-defined]
+        return Step(kind, action, evidence, at.file, at.line, self.capped(gain))  # type: ignore[attr-defined]
 
 
 def _indices(parts: Collection[Spent]) -> set[int]:

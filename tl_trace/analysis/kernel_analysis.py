@@ -25,6 +25,8 @@ from tl_trace.analysis.waves import GridUse, grid_use_of
 from tl_trace.analysis.whole_launches import WholeLaunches
 from tl_trace.data.model import DETAILS, Array
 
+_OVERLAP_COST = 0.2  # of a twin's time: with more of it tracing's own, what overlaps there says little of the kernel
+
 
 @dataclass(frozen=True)
 class Request:
@@ -89,7 +91,7 @@ def analysis_of(used: WholeLaunches, index: int, sampled: SampledKernel | None, 
         verdict = cpu_verdict(lead)
     else:
         gpu = grid_use_of(undisturbed, judged, lead.role)
-        if richest.twin == judged.twin or tracing_share(data, index, richest.twin) <= 2 * COSTLY:
+        if richest.twin == judged.twin or tracing_share(data, index, richest.twin) <= _OVERLAP_COST:
             overlap = overlap_of(richest, worker.role, gpu.most_on_one_sm > 1)
         done = work_done_in(richest)
         peaks = peaks_of(done, richest, clock, used.narrowed) if done else None

@@ -1,147 +1,42 @@
-"""Steps that mend how a kernel moves its data: late loads, scattered or narrow accesses, bank conflicts."""
+"""Steps that mend how a kernel reaches its data: scattered, narrow or atomic accesses, bank conflicts, few warps."""
 
 from collections.abc import Iterator
 
 from tl_trace.analysis.activities import UNKNOWN
 from tl_trace.analysis.evidence import Evidence, Lead
 from tl_trace.analysis.grid_steps import NOTICED
-from tl_trace.analysis.role_account import Spent
-from tl_trace.data.formatting import percent, quoted, size
+from tl_trace.analysis.role_account import share_of
+from tl_trace.data.formatting import counted, percent, size
 from tl_trace.data.work import GlobalAccess, Statement
 
-LATE = 0.05  # of the role's time lost to loads in a loop: then that is worth a step
 _LINE_BYTES, _WIDEST = 128, 16
 
 
 def memory_leads(evidence: Evidence) -> Iterator[Lead]:
-    for rule in (
-        _producer_load,
-        _block_barrier,
-        _stages,
-        _exposed_load,
-        _coalescing,
-        _vector_loads,
-        _bank_conflicts,
-        _occupancy,
-    ):
+    for rule in (_coalescing, _vector_loads, _atomics, _bank_conflicts, _occupancy):
         yield from rule(evidence)
 
 
-def _late(evidence: Evidence) -> tuple[list[Spent], float]:
-    """The computing role's waits for pipelined loads, if they block for longer than tracing's cost could explain."""
-    parts = evidence.worker.where(lambda part: part.activity == "load wait" and part.in_loop)
-    lost = sum(part.share for part in parts)
-    return (parts, lost) if evidence.worker.least(lost) >= LATE else ([], 0.0)
+def _by_threads(evidence: Evidence) -> list[tuple[Statement, GlobalAccess, float]]:
+    """The accesses that TMA does not make."""
+    return [each for each in evidence.accesses if each[1].path != "bulk" and each[1].width <= 2 * _WIDEST]
 
 
-def _plain(evidence: Evidence) -> list[tuple[Statement, GlobalAccess, float]]:
-    return [each for each in evidence.done.accesses() if each[1].path != "bulk"] if evidence.done else []
-
-
-def _tensor(evidence: Evidence, access: GlobalAccess) -> str:
-    assert evidence.done
-    return evidence.done.work.tensors[access.tensor].name
-
-
-def _producer_load(evidence: Evidence) -> Iterator[Lead]:
-    """A load into registers in the loop that issues the copies: each copy then waits for a round trip to memory."""
-    late, lost = _late(evidence)
-    for statement, access, runs in _plain(evidence) if late else ():
-        assert evidence.done
-        role = evidence.done.role_of(statement.thread)
-        feeder = next((one for one in evidence.accounts if one.role == role and one is not evidence.worker), None)
-        if feeder is None or access.store or access.path != "plain" or runs < 2 * evidence.gpu.blocks:
-            continue
-        busy = feeder.where(lambda part: part.in_loop and part.site.kind == "range")
-        if (share := sum(part.share for part in busy)) >= 0.4:
-            name = _tensor(evidence, access)
-            action = f"Load {name} before the loop or an iteration ahead, so that {feeder.who} only issues copies"
-            why = f"{feeder.who} reads {name} from global memory in each iteration"
-            why += f" and is busy {percent(share)} of the time, while {evidence.worker.who} waits for {percent(lost)}"
-            yield Lead(
-                evidence.step("producer_load", action, why, statement, lost), share, "loads", "Starved by its producer"
-            )
-            return
-
-
-def _block_barrier(evidence: Evidence) -> Iterator[Lead]:
-    """A barrier of the whole block in both roles' loops keeps the producer from running ahead, whatever its stages."""
-    late, lost = _late(evidence)
-    for feeder in (one for one in evidence.accounts if late and one is not evidence.worker):
-        parts = feeder.where(lambda part: part.in_loop and part.site.op == "block" and part.activity == "barrier")
-        if (share := sum(part.share for part in parts)) >= 0.3 and feeder.role.startswith("producer"):
-            action = "Take the block barrier out of the roles' loops; where mbarriers order all accesses,"
-            action += ' set "tl.disable_thread_storage_sync" in pass_configs'
-            why = f"{feeder.who} stands at a block barrier for {percent(share)} of its time, so it cannot load ahead"
-            found = evidence.step("block_barrier", action, why, parts[0].site, lost + evidence.worker.share("barrier"))
-            yield Lead(found, 0.9, "barriers", "Held up at barriers")
-
-
-def _stages(evidence: Evidence) -> Iterator[Lead]:
-    late, lost = _late(evidence)
-    if not late:
-        return
-    site, who = late[0].site, evidence.worker.who
-    room = [part for one in evidence.accounts for part in one.parts if part.site.op == "space"]
-    stages = site.depth + (site.op == "cp.async")
-    why = f"{who} is blocked for {percent(lost)} of its time in {quoted(site.name)}"
-    action = f"Use more stages than {stages}" if stages else "Use more stages"
-    if not _has_room(evidence):
-        action += ", with a shorter tile along the loop so that they fit in shared memory"
-    gain = evidence.unblocked(room or late, lost)
-    if evidence.accounts[0] is evidence.worker:  # a replay keeps the latencies, which fuller queues may shorten
-        gain = max(gain, lost)
-    likely = {1: 0.95, 2: 0.7, 3: 0.4}.get(max(stages, 1), 0.2) / evidence.resident**0.5
-    if evidence.accounts[0] is not evidence.worker:  # the producer is too busy to run ahead
-        likely *= 0.3
-    yield Lead(evidence.step("stages", action, why, site, gain), likely, "loads", "Starved by loads")
-
-
-def _has_room(evidence: Evidence) -> bool:
-    """Whether shared memory would hold one more copy of what the main loop loads."""
-    hardware, compiler = evidence.run.hardware, evidence.compiler
-    copies = [each for each in evidence.done.accesses() if each[1].path in ("bulk", "async")] if evidence.done else []
-    if not copies or not hardware or not compiler or compiler.shared_bytes is None:
-        return True
-    most = max(runs for _, _, runs in copies)
-    stage = sum(access.bytes for _, access, runs in copies if runs >= most / 2 and not access.store)
-    return compiler.shared_bytes + stage + 1024 <= hardware.shared_bytes_per_sm
-
-
-def _exposed_load(evidence: Evidence) -> Iterator[Lead]:
-    """Loads that the computing role makes itself, in its loop, and stands still for."""
-    worker = evidence.worker
-    parts = worker.where(lambda part: part.activity == "load" and part.in_loop and not part.site.issue_only)
-    share = sum(part.share for part in parts)
-    if not evidence.uses_tensor_cores or worker.least(share) < LATE:
-        return
-    why = f"{worker.who} spends {percent(share)} of its time in {quoted(parts[0].name)}, which no pipeline covers"
-    gain, site = evidence.without(parts), parts[0].site
-    if any(part.site.kind == "wait" and part.site.op in ("data", "cp.async") and part.in_loop for part in worker.parts):
-        action = "Copy these values to shared memory with the pipelined tiles, or load them an iteration ahead"
-        yield Lead(evidence.step("exposed_load", action, why, site, gain), 0.7, "loads", "Held up where it loads")
-    else:
-        action = "Pipeline the loop, with T.Pipelined(..., num_stages=3)"
-        gain += sum(part.share for part in worker.parts if part.in_loop and part.site.op == "block")
-        yield Lead(evidence.step("stages", action, why, site, gain), 0.85, "loads", "Held up where it loads")
-
-
-def _memory_gain(evidence: Evidence, statements: list[Statement]) -> float:
-    """Beside the tensor cores, the time of these lines. Elsewhere, all the time that may be spent on such accesses."""
+def _memory_time(evidence: Evidence, statements: list[Statement]) -> float:
+    """Beside the tensor cores, the time of these statements. Elsewhere, all that may be spent on such accesses."""
+    worker, loads = evidence.worker, any(not access.store for each in statements for access in each.accesses)
     if not evidence.uses_tensor_cores:
-        loads = any(not access.store for each in statements for access in each.accesses)
-        return evidence.worker.share("store", "store wait", "mixed", UNKNOWN, *["load", "load wait", "barrier"] * loads)
-    lines = {(each.file, each.line) for each in statements}
-    parts = evidence.worker.where(lambda part: (part.site.file, part.site.line) in lines and part.site.op != "mma")
-    waits = any(each.shared_cycles and not access.store for each in statements for access in each.accesses)
-    return evidence.without(parts) + waits * evidence.worker.share("load wait", "barrier")
+        return worker.share("store", "store wait", "mixed", UNKNOWN, *["load", "load wait", "barrier"] * loads)
+    parts = [part for part in evidence.parts_at(statements) if part.activity != "mma"]
+    into_shared = loads and any(each.shared_cycles for each in statements)
+    return evidence.without(parts) + into_shared * worker.share("load wait", "barrier")
 
 
 def _coalescing(evidence: Evidence) -> Iterator[Lead]:
     """L1 looks up about one cache line a cycle, and a sector that is partly used still moves whole."""
     scattered = [
         each
-        for each in _plain(evidence)
+        for each in _by_threads(evidence)
         if each[1].sector_bytes >= 1.9 * each[1].bytes and each[1].lines > 2 * each[0].threads / 32
     ]
 
@@ -152,25 +47,20 @@ def _coalescing(evidence: Evidence) -> Iterator[Lead]:
     if taken < 0.02:
         return
     statement, access, _ = max(scattered, key=cycles)
-    name, verb = _tensor(evidence, access), "store to" if access.store else "load of"
+    name, verb = evidence.tensor_of(access), "store to" if access.store else "load of"
     why = f"a warp's {verb} {name} uses {percent(access.bytes / access.sector_bytes)} of the sectors that it touches"
     action = f"Let neighbouring threads take neighbouring elements of {name}, {_WIDEST} bytes each"
-    likely = min(0.95, 2 * taken)
+    own, likely = _memory_time(evidence, [each[0] for each in scattered]), min(0.95, 2 * taken)
     if evidence.uses_tensor_cores and access.store:
         action, likely = f"Copy the result to shared memory, and from there to {name}", 0.6
-    gain = max(1.5 * taken, _memory_gain(evidence, [each[0] for each in scattered]))
-    yield Lead(
-        evidence.step("coalescing", action, why, statement, gain),
-        likely,
-        "uncoalesced",
-        "Held up by scattered accesses",
-    )
+    step = evidence.step("coalescing", action, why, statement, own + taken)  # other warps queue behind them in L1
+    yield Lead(step, likely * min(max(own, taken), step.gain), "uncoalesced", "Held up by scattered accesses")
 
 
 def _vector_loads(evidence: Evidence) -> Iterator[Lead]:
     narrow = [
         each
-        for each in _plain(evidence)
+        for each in _by_threads(evidence)
         if each[1].width <= 4 and each[1].sector_bytes < 1.9 * each[1].bytes and each[1].path != "atomic"
     ]
     if not narrow or not evidence.peaks or not evidence.peaks.requested_bytes:
@@ -179,19 +69,28 @@ def _vector_loads(evidence: Evidence) -> Iterator[Lead]:
     if part < 0.25:
         return
     statement, access, _ = max(narrow, key=lambda each: each[1].bytes * each[2] * (1 if each[1].store else 1.01))
-    name = _tensor(evidence, access)
-    why = (
-        f"a thread moves {size(access.width)} of {name} at a time, and such accesses carry {percent(part)} of the bytes"
-    )
+    name = evidence.tensor_of(access)
+    why = f"a thread moves {size(access.width)} of {name} at a time"
+    why += f", and such accesses carry {percent(part)} of the bytes"
     action = f"Let each thread move {_WIDEST} adjacent bytes of {name} at a time, with T.copy or T.vectorized"
-    gain = _memory_gain(evidence, [each[0] for each in narrow])
+    gain = _memory_time(evidence, [each[0] for each in narrow])
+    step = evidence.step("vector_loads", action, why, statement, gain)
     likely = part * (0.85 if access.width < 4 else 0.6)
-    yield Lead(
-        evidence.step("vector_loads", action, why, statement, gain),
-        likely,
-        "narrow_accesses",
-        "Held up by narrow accesses",
-    )
+    yield Lead(step, likely * step.gain, "narrow_accesses", "Held up by narrow accesses")
+
+
+def _atomics(evidence: Evidence) -> Iterator[Lead]:
+    hardware = evidence.run.hardware
+    atomics = [each for each in _by_threads(evidence) if each[1].path == "atomic" and each[1].bytes >= 1024]
+    if not atomics or not hardware or hardware.capability < (9, 0) or not evidence.uses_tensor_cores:
+        return
+    statement, access, _ = max(atomics, key=lambda each: each[1].bytes * each[2])
+    name, parts = evidence.tensor_of(access), evidence.parts_at(each[0] for each in atomics)
+    if evidence.worker.least(share := share_of(parts)) >= 0.1:
+        action = f"Copy the tile to shared memory, and add it to {name} with T.atomic_add(..., use_tma=True)"
+        why = f"{evidence.worker.who} spends {percent(share)} of its time in atomics on {name}"
+        step = evidence.step("atomics", action, why, statement, evidence.without(parts))
+        yield Lead(step, 0.6 * step.gain, "stores", "Held up by atomics")
 
 
 def _bank_conflicts(evidence: Evidence) -> Iterator[Lead]:
@@ -201,10 +100,12 @@ def _bank_conflicts(evidence: Evidence) -> Iterator[Lead]:
     statement, _ = max(done.statements(), key=lambda each: each[0].conflict_cycles * each[1])
     name = statement.conflict_buffer
     why = f"{statement.conflict_ways}-way conflicts on {name}"
-    why += f" take shared memory for up to {percent(min(taken, 1))} of the time"
+    why += f" take shared memory for about {percent(min(taken, 1))} of the time"
     action = f"Pad the rows of {name}, or give it a swizzled layout with T.annotate_layout"
-    found = evidence.step("bank_conflicts", action, why, statement, 1.5 * taken)
-    yield Lead(found, min(0.97, 0.4 + taken), "bank_conflicts", "Held up by bank conflicts")
+    parts = evidence.parts_at(each for each, _ in done.statements() if each.conflict_cycles)
+    step = evidence.step("bank_conflicts", action, why, statement, share_of(parts) + taken)  # others queue behind them
+    expected = min(0.97, 0.4 + taken) * min(1.5 * taken, step.gain)
+    yield Lead(step, expected, "bank_conflicts", "Held up by bank conflicts")
 
 
 def _occupancy(evidence: Evidence) -> Iterator[Lead]:
@@ -212,14 +113,17 @@ def _occupancy(evidence: Evidence) -> Iterator[Lead]:
     peaks, compiler, hardware = evidence.peaks, evidence.compiler, evidence.run.hardware
     if evidence.uses_tensor_cores or not peaks or not peaks.rate("dram") or not hardware or not compiler:
         return
-    warps, most = evidence.resident * -(-evidence.kernel.threads // 32), hardware.threads_per_sm // 32
-    if warps >= most / 2 or evidence.gpu.blocks < evidence.run.sm_count * (1 - NOTICED):  # the grid's step says it
+    resident, gpu, occupancy = evidence.resident, evidence.gpu, evidence.occupancy
+    warps, most = round(occupancy * hardware.threads_per_sm / 32), hardware.threads_per_sm // 32
+    if occupancy >= 0.5 or gpu.blocks < gpu.sm_count * (1 - NOTICED):  # the grid's step says it
         return
-    why = f"an SM holds {warps} of {most} warps, too few to hide each other's stalls"
+    why = f"an SM holds {counted(resident, 'block')} with {warps} of {most} warps, too few to hide each other's stalls"
     action = "Use more threads for the same work, in more or larger blocks"
-    if evidence.resident == compiler.blocks_per_sm and compiler.capped_by[:1] in (("registers",), ("shared memory",)):
-        less = "fewer registers" if compiler.capped_by[0] == "registers" else "less shared memory"
-        action = f"Use {less} for each thread, with smaller tiles or more threads"
-    yield Lead(
-        evidence.step("occupancy", action, why, None, 1), 0.6 * (1 - warps / most), "latency", "Bound by latency"
-    )
+    if (gpu.waves or 0) > 1 and "shared memory" in compiler.capped_by:
+        action = "Fit more blocks on an SM: keep less in shared memory"
+    elif (gpu.waves or 0) > 1 and "registers" in compiler.capped_by:
+        action = "Fit more blocks on an SM: keep fewer values in registers"
+        action += f", as T.annotate_min_blocks_per_sm({resident + 1}) makes ptxas do" * (len(evidence.accounts) == 1)
+    step = evidence.step("occupancy", action, why, None, 1 - occupancy)  # no warp gets faster by company
+    while_busy = 1 - (1 - step.gain) / max(0.01, 1 - (gpu.tail_idle_share or 0))
+    yield Lead(step, 0.6 * (1 - occupancy) * while_busy, "latency", "Bound by latency")

@@ -14,6 +14,7 @@ from tl_trace.analysis.whole_launches import WholeLaunches, rows_between
 from tl_trace.analysis.work_done import WorkDone
 from tl_trace.data.launch_times import times_of
 from tl_trace.data.model import Run, Site, path_of
+from tl_trace.data.work import Statement
 
 Unit = Literal["tensor", "dram", "arithmetic", "exponentials", "shared"]
 UNIT_WORDS: dict[Unit, str] = {
@@ -196,16 +197,17 @@ def peaks_of(done: WorkDone, detailed: Blocks, clock_ghz: float, one_launch: boo
     )
 
 
+def range_of(statement: Statement, role: str, sites: Sequence[Site]) -> Site | None:
+    """The last range of its role that starts at or before its line."""
+    own = (site for site in sites if (site.kind, site.role, site.file) == ("range", role, statement.file))
+    return max((site for site in own if site.line <= statement.line), key=lambda site: site.line, default=None)
+
+
 def range_rates(done: WorkDone, peaks: Peaks, sites: Sequence[Site]) -> tuple[RangeRate, ...]:
-    """A statement belongs to the last range of its role that starts at or before its line."""
-    ranges = [site for site in sites if site.kind == "range"]
     amounts = defaultdict[tuple[str, str, str, int], Any](Counter)
     for statement, runs in done.statements():
         role = done.role_of(statement.thread)
-        before = [
-            site for site in ranges if (site.role, site.file) == (role, statement.file) and site.line <= statement.line
-        ]
-        site = max(before, key=lambda site: site.line, default=None)
+        site = range_of(statement, role, sites)
         if site is not None and site.op != "loop":
             own = site.line == statement.line  # an MMA or a copy that starts no range is in one that a twin gave up
             amounts[role, site.name, site.file, site.line].update(

@@ -1,7 +1,7 @@
 """Where a role's time goes, by whichever instrument tells it better: a twin's clock, or hardware samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -44,6 +44,11 @@ class RoleAccount:
     coverage: float
     has_waits: bool  # whether waits were recorded at all
 
+    @property
+    def whose(self) -> str:
+        """For "a third of ..."."""
+        return f"the time of {self.who}" if self.who[-1] in ')"' else f"{self.who}'s time"
+
     def where(self, test: Callable[[Spent], object]) -> list[Spent]:
         return sorted(filter(test, self.parts), key=lambda part: -part.share)
 
@@ -53,6 +58,10 @@ class RoleAccount:
     def least(self, share: float) -> float:
         """What is left of a share if all of tracing's cost lies in it."""
         return max(0.0, share - self.doubt) / (1 - self.doubt)
+
+
+def share_of(parts: Iterable[Spent]) -> float:
+    return sum(part.share for part in parts)
 
 
 def accounts_of(
@@ -137,7 +146,7 @@ def _from_twin(time: RoleTime, waits: Sequence[Wait]) -> RoleAccount:
         if site.nested and share:
             activity = activity_of(sites, index)
             lost = blocked.get((site.name, site.file, site.line), 1) if activity in STALLS else 1
-            repeats = time.used.totals([index])["count"].max() > 1
+            repeats = site.op == "loop" or time.used.totals([index])["count"].max() > 1
             for doing, part in ((activity, lost), (OPEN, 1 - lost)):
                 parts += [Spent(site, index, names[index], doing, share * part, bool(repeats))] * (part > 0)
     return RoleAccount(
@@ -175,6 +184,8 @@ def _split(samples: Share, site: Site, usual: str) -> dict[str, float]:
         "mbarrier": usual if waits else "role wait",
     }
     rest = OPEN if usual in STALLS else "compute" if site.op in ("loop", "mixed") else usual
+    if dict(samples.reasons).get("tensor_cores", 0) > 0.5:  # MMAs in a function that is written in CUDA
+        rest = "mma" if rest == "compute" else rest
     shares = defaultdict[str, float](float)
     for reason, part in samples.reasons:
         shares[by_reason.get(reason, rest)] += samples.share * part

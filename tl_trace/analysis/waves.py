@@ -51,6 +51,7 @@ class GridUse:
     sm_use_mean: float | None
     tail_ns: float | None  # from the moment half of the used SMs are done for good
     tail_idle_share: float | None  # of all SMs' time: after each one's last block, and all of an unused one
+    empty_slots_share: float | None  # of the launch: the room on the SMs that no block takes, at any time
     stragglers: int
     straggler_share: float  # of the launch: how much sooner it would end if they took the median time
     slowest: tuple[SlowBlock, ...]
@@ -70,7 +71,7 @@ def grid_use_of(blocks: Blocks, detailed: Blocks, role: str) -> GridUse:
     fits = built.blocks_per_sm if built else most if blocks.all_traced and count > most * sms else None
     slots = _slots(blocks, sms * fits, blocks.end - slack) if fits else 0
     waves = count / slots if slots and not kernel.cancels_blocks else None
-    use = tail = idle = None
+    use = tail = idle = empty = None
     if blocks.all_traced and sms:
         times, resident, change = _residency(blocks, blocks.end)
         use = _use(times - begin, change, resident, length) / sms
@@ -78,6 +79,7 @@ def grid_use_of(blocks: Blocks, detailed: Blocks, role: str) -> GridUse:
         np.maximum.at(last, blocks.sm, blocks.end)
         last = last[last > -np.inf]
         tail, idle = end - median(last), max(0.0, 1 - float((last - begin).sum()) / (sms * length))
+        empty = max(0.0, 1 - float(blocks.duration.sum()) / (sms * most * length))
     slow = blocks.duration > STRAGGLING * usual
     stragglers = int(slow.sum()) if len(blocks) >= 4 and slow.sum() <= max(1, FEW * len(blocks)) else 0
     without = float(np.where(slow, blocks.start + usual, blocks.end).max()) if stragglers else end
@@ -102,6 +104,7 @@ def grid_use_of(blocks: Blocks, detailed: Blocks, role: str) -> GridUse:
         None if use is None else float(use.mean()),
         tail,
         idle,
+        empty,
         stragglers,
         (end - without) / length,
         _slowest(blocks, detailed, role, usual),

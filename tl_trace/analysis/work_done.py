@@ -116,6 +116,11 @@ class WorkDone:
         own = "".join(axis for at, axis in enumerate("xyz") if f"${at}" in words or not scope.runs)
         return own + self._axes_of(scope.parent)
 
+    @property
+    def blocks_alike(self) -> bool:
+        """Whether all blocks do the same work: none of it depends on a block's index or on data."""
+        return not self.work.hidden and not any(self._axes_of(each.scope) for each, _ in self.statements())
+
     def known(self, amount: str) -> bool:
         """Whether none of an amount, or of "accesses", lies in CUDA code or in a loop whose trip count is not known."""
         return all(hidden != amount for _, hidden in self.work.hidden) and not any(

@@ -48,7 +48,7 @@ def peaks(found: Peaks, at_least: bool, full: bool) -> str:
 def _rate(found: Peaks, one: Rate, full: bool) -> str:
     share = " at most" * one.at_most + ("" if one.share is None else f" {percent(one.share)}")
     if one.unit == "tensor":
-        by = ", of mma.sync's peak" * (found.tensor_reach < 0.9)
+        by = ", with mma.sync's lower peak" * (found.tensor_reach < 0.99)
         return f"tensor cores{share} ({rate(one.per_second, tensor_unit(found.tensor_type))} {found.tensor_type}{by})"
     if one.unit == "arithmetic":
         return f"arithmetic{share}" + f" ({rate((found.flops or 0) / found.ns * 1e9, 'FLOP')})" * bool(found.flops)
@@ -80,7 +80,7 @@ def compiled(facts: CompilerFacts, file: str, full: bool) -> str:
             )
         )
         where = f" (line{'s' * (len(lines) > 1)} {', '.join(lines[: None if full else 3])})" if lines else ""
-        parts.append(f"{sum(one.loads + one.stores for one in spills):,} local loads and stores in loops{where}")
+        parts.append(f"{facts.local_accesses:,} local loads and stores in loops{where}")
     elif facts.spill_bytes:
         parts.append(f"{size(facts.spill_bytes)} of local memory")
     if facts.serialised:
