@@ -1,5 +1,6 @@
 """A function's twins, built for the CPU target."""
 
+import multiprocessing
 import threading
 from dataclasses import replace
 
@@ -63,15 +64,26 @@ def test_one_lowering_makes_every_twin_and_no_later_run_lowers_again(lowerings):
         assert set(gentle.given_up[0]) == set(names(detailed)) - set(names(gentle)) and detailed.given_up[0] == ()
 
 
-def test_several_who_need_the_same_twins_build_them_once(lowerings):
-    kernel, found = sums(1032), []
-    options = Options(detail="markers")
-    workers = [threading.Thread(target=lambda: found.append(twins_of(anew(kernel), options))) for _ in range(3)]
+def test_processes_that_need_the_same_twins_at_once_build_them_once(monkeypatch):
+    context, kernel, compile_twin = multiprocessing.get_context("fork"), sums(1032), twin_compiler.TwinCompiler._compile
+    builds, together = context.Value("i"), context.Barrier(3)
+
+    def counted(compiler, config):
+        with builds.get_lock():
+            builds.value += 1
+        return compile_twin(compiler, config)
+
+    def work():
+        together.wait(60)
+        assert twins_of(anew(kernel), Options(detail="markers")).light.layouts
+
+    monkeypatch.setattr(twin_compiler.TwinCompiler, "_compile", counted)
+    workers = [context.Process(target=work) for _ in range(3)]
     for worker in workers:
         worker.start()
     for worker in workers:
         worker.join()
-    assert [twins.detailed for twins in found] == [[]] * 3 and len(lowerings) == 1
+    assert [worker.exitcode for worker in workers] == [0] * 3 and builds.value == 1
 
 
 def test_a_damaged_choice_is_made_again(tmp_path, lowerings):

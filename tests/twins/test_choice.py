@@ -4,7 +4,7 @@ import pytest
 
 from tl_trace.data.machine_code import MachineCode, Resources
 from tl_trace.passes.twin_config import TwinConfig
-from tl_trace.twins.choice import Demand, KernelFacts, best, is_worth_another_try, judged, ladder, with_rivals
+from tl_trace.twins.choice import Demand, KernelFacts, best, is_worth_another_try, judged, ladder, with_rivals, worst
 from tl_trace.twins.occupancy import most_registers
 
 
@@ -23,6 +23,11 @@ def steps(*twins):
 
 def test_sound_twins_all_stay_in_order():
     assert steps(twin(0), twin(1), twin(2), twin(3)) == [0, 1, 2, 3]
+
+
+def test_one_note_tells_the_worst_of_all_twins():
+    harm = worst([twin(0, local=40), twin(1, serialised=True, local=25), twin(2)])
+    assert str(harm) == "serialised wgmma and 40 more local loads and stores in its hot code"
 
 
 def test_a_twin_whose_code_differs_never_runs():

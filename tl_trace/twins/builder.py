@@ -126,6 +126,6 @@ def _ready(build: Callable[[TwinConfig], Any], twin: ChosenTwin, choice: Choice)
         {each.index: each.resources for each in twin.kernels if each.resources},
         {each.index: each.resources for each in choice.stock if each.resources},
         twin.notes,
-        {each.index: names for each, names in zip(twin.kernels, twin.given_up, strict=True)},
+        {each.index: names for each, names in zip(twin.kernels, twin.given_up, strict=False)},
         {each.index: each.code for each in twin.kernels if each.code},
     )

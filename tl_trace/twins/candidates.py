@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tl_trace.data.notes.twins import LessDetail, TwinHarmed
+from tl_trace.data.notes.note import Note
+from tl_trace.data.notes.twins import LessDetail, LightTwinHarmed, TwinHarmed
 from tl_trace.errors import TwinError
 from tl_trace.passes.twin_config import COARSE, GENTLE_STEPS, WAITS_ONLY, WHOLE_LOOPS, TwinConfig
 from tl_trace.twins import choice
@@ -36,13 +37,14 @@ def choose(compiler: TwinCompiler, wanted: TwinConfig, shared_buffer: bool, on_g
     detailed = choice.with_rivals(choice.ladder(tried), builds)
     if best[0].fault or (tried and not detailed):
         raise TwinError(best[0].fault or tried[0].fault)
-    chosen = [_chosen(compiler, each, wanted) for each in detailed]
+    worst = TwinHarmed(str(choice.worst(detailed)))  # one note for them all
+    chosen = [_chosen(compiler, each, wanted, worst) for each in detailed]
     if detailed and detailed[0] is not tried[0]:
         harm = str(tried[0].harm) if not tried[0].fault else f"a fault ({tried[0].fault})"
         why = LessDetail(wanted.detail, harm, _RECORDED[detailed[0].config.gentle])
         chosen[0] = replace(chosen[0], notes=(why, *chosen[0].notes))
-    own = _chosen(compiler, best[0], light)
-    bare = _chosen(compiler, best[-1], best[-1].config) if marked and not best[-1].fault else None
+    own = _chosen(compiler, best[0], light, LightTwinHarmed(str(best[0].harm)))
+    bare = ChosenTwin(best[-1].config, best[-1].kernels) if marked and not best[-1].fault else None
     costly = bare is not None and _markers_look_costly(compiler, best[0], best[-1])
     return Choice(compiler.stock, replace(own, notes=own.notes + compiler.notes), tuple(chosen), bare, costly)
 
@@ -96,14 +98,13 @@ def _by_index(compiler: TwinCompiler, values: list[int]) -> tuple[int, ...]:
     return tuple(known.get(index, 0) for index in range(max(known) + 1))
 
 
-def _chosen(compiler: TwinCompiler, candidate: Candidate, richest: TwinConfig) -> ChosenTwin:
+def _chosen(compiler: TwinCompiler, candidate: Candidate, richest: TwinConfig, if_harmed: Note) -> ChosenTwin:
     given_up = []
     for kernel in compiler.kernels:
         kept = {site.name for site in kernel.sites(candidate.config)}
         lacking = (site.name for site in kernel.sites(richest) if site.name not in kept and site.kind != "arrive")
         given_up.append(tuple(dict.fromkeys(lacking)))
-    notes = (TwinHarmed(str(candidate.harm)),) if any(candidate.harm) else ()
-    return ChosenTwin(candidate.config, candidate.kernels, tuple(given_up), notes)
+    return ChosenTwin(candidate.config, candidate.kernels, tuple(given_up), (if_harmed,) * any(candidate.harm))
 
 
 def _markers_look_costly(compiler: TwinCompiler, light: Candidate, bare: Candidate) -> bool:

@@ -99,6 +99,11 @@ def best(builds: Sequence[Candidate]) -> Candidate:
     return min(builds, key=lambda each: (bool(each.fault), each.harm))
 
 
+def worst(builds: Sequence[Candidate]) -> Harm:
+    """The most of each harm that any of them has."""
+    return Harm(*map(max, zip(*(each.harm for each in builds), strict=True)))
+
+
 def ladder(steps: Sequence[Candidate]) -> list[Candidate]:
     """Of twins from the richest to the gentlest, those that may run: none that a gentler one shows to be harmed.
 

@@ -11,6 +11,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -87,6 +88,8 @@ def _function_at(file: str, line: int) -> str:
 _compiled_functions: "weakref.WeakKeyDictionary[Any, CompiledFunction]" = weakref.WeakKeyDictionary()
 _calls: OrderedDict[ir.Stmt, Arguments] = OrderedDict()  # by the body of the function that each defined
 _lock = threading.Lock()
+# Gets the adapter of each build that its thread makes, as soon as nvcc is done and before the host code is linked.
+on_compiled = ContextVar[Callable[[Any], None]]("on_compiled", default=lambda adapter: None)
 
 
 def _renew_locks() -> None:
@@ -119,6 +122,7 @@ def remember(kernel: Any, adapter: Any) -> None:
         with _lock:
             arguments = _calls.get(func.body, ())
             _compiled_functions[adapter] = CompiledFunction(func, settings, weakref.ref(adapter), arguments)
+        on_compiled.get()(adapter)
 
 
 def note_call(func: Any, call: inspect.BoundArguments) -> None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import tilelang
@@ -21,8 +22,8 @@ from tl_trace.passes.source_diff import differences
 from tl_trace.passes.twin_config import WHOLE_LOOPS, TwinConfig, untraced
 from tl_trace.twins import code_facts, occupancy
 from tl_trace.twins.choice import Candidate, Demand, KernelFacts, judged
-from tl_trace.twins.compiled_kernels import CompiledFunction
-from tl_trace.twins.side_by_side import all_of, results_of
+from tl_trace.twins.compiled_kernels import CompiledFunction, on_compiled
+from tl_trace.twins.side_by_side import results_of
 
 Code = dict[str, list[sass.Instruction]]
 _NEVER_BUILT = TwinConfig("markers", gentle=WHOLE_LOOPS)  # so no cache can answer for its lowering
@@ -69,9 +70,11 @@ class TwinCompiler:
     def _compile(self, config: TwinConfig) -> tuple[Any, Code]:
         with self._one_at_a_time:
             functions = self._module.recording(config)
+        on_compiled.set(lambda adapter: sass.read_ahead(self._cubins(adapter)))  # for this job's thread
         with hook.resuming(functions):
-            adapter = self._build(config).adapter
-        return adapter, all_of([partial(self._disassembled, adapter), partial(executable_of, adapter)])[0]
+            kernel = self._build(config)
+        _link(kernel)
+        return kernel.adapter, self._disassembled(kernel.adapter)
 
     def _read_stock(self) -> tuple[Code, dict[str, str]]:
         code = self._disassembled(self._stock)
@@ -80,9 +83,12 @@ class TwinCompiler:
             source_of(self._stock), self._compiled.settings
         ) if suspect else {}
 
+    def _cubins(self, adapter: Any) -> list[bytes]:
+        return sass.cubins_in(occupancy.image_of(adapter))[:1] if self._gpu else []
+
     def _disassembled(self, adapter: Any) -> Code:
         try:
-            cubins = sass.cubins_in(occupancy.image_of(adapter)) if self._gpu else []
+            cubins = self._cubins(adapter)
             return sass.disassemble(cubins[0]) if cubins else {}
         except sass.SassError as error:
             self.notes = (NoMachineCode(str(error)),)
@@ -138,6 +144,14 @@ class TwinCompiler:
 
 def source_of(adapter: Any) -> str:
     return adapter.get_kernel_source(kernel_only=True)
+
+
+def _link(kernel: Any) -> None:
+    """TileLang has linked a new build's host code for its cache, and would link it again at the first call."""
+    adapter, folder = kernel.adapter, getattr(kernel, "_tilelang_cache_path", None)
+    if folder and (library := Path(folder, "executable.so")).exists() and not getattr(adapter, "libpath", None):
+        adapter.libpath, adapter.executable = str(library), tvm.runtime.load_module(str(library))
+    executable_of(adapter)
 
 
 def executable_of(adapter: Any) -> Any:

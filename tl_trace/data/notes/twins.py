@@ -15,6 +15,11 @@ class TwinHarmed(Note):
     wording = "Unlike the untraced kernel, a twin has {harm}, which may distort its times."
 
 
+class LightTwinHarmed(Note):
+    harm: str
+    wording = "Unlike the untraced kernel, the light twin has {harm}, which may distort the kernel's time."
+
+
 class NoMachineCode(Note):
     reason: str
     wording = "The machine code was not checked for spills and serialised wgmma: {reason}."
