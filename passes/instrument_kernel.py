@@ -14,7 +14,7 @@ from tl_trace.passes.codegen import buffer_size, line_table, role_exits, stores_
 from tl_trace.passes.codegen.lane_batches import LaneBatcher
 from tl_trace.passes.codegen.stats_mode import StatsMode
 from tl_trace.passes.codegen.timeline_mode import TimelineMode
-from tl_trace.passes.lowered import roles
+from tl_trace.passes.lowered import handoffs, roles
 from tl_trace.passes.lowered.barriers import Barriers
 from tl_trace.passes.lowered.probe_edges import Placement, Probe
 from tl_trace.passes.lowered.thread_masks import ThreadMasks
@@ -61,6 +61,7 @@ class AnalysedKernel:
     def __init__(self, frame: Frame, tracker: Tracker, payloads: Payloads) -> None:
         self.frame, self._payloads, self._merged = frame, payloads, MergedIfs(tracker.tags)
         root = standalone_markers.restored(frame.root, tracker, payloads, frame.warp_size)
+        root, races = handoffs.with_barriers(root, ThreadMasks(root.top, frame.warp_size))
         team = roles.elect(root, ThreadMasks(root.top, frame.warp_size))
         for edit in (self._merged.split, role_exits.with_exits):
             root = edit(root, team)
@@ -88,7 +89,7 @@ class AnalysedKernel:
             scalars=tuple(str(var.name) for var in frame.scalars),
             dynamic_shared=dynamic_shared_bytes(root.top),
             lines=tuple(sorted({(each.file, each.line) for each in places if each.line})),
-            lost=(*source.refused[frame.index], *lost_markers.losses(root, markers, marked.begins, team)),
+            lost=(*source.refused[frame.index], *lost_markers.losses(root, markers, marked.begins, team), *races),
             work=frame.work,
             blocks=math.prod(ir.constant(extent) or 0 for extent in frame.grid),
             cooperative=any(leaf.op == "sync_grid" for leaf in root.leaves()),

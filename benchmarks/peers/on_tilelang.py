@@ -25,7 +25,7 @@ from tl_trace.passes.source_diff import differences
 from tl_trace.passes.twin_config import TwinConfig
 
 Steps = Generator[None, None, Measurement]
-WAYS = ("markers", "auto", "stats, markers", "shared, markers")
+WAYS = ("markers", "auto", "stats, markers")
 
 
 class _Untraced:

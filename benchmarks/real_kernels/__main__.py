@@ -15,14 +15,13 @@ The examples are run as Python programs, so take them from that release only. li
 
 import argparse
 import os
-import subprocess
 import sys
 import tarfile
 import tempfile
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from benchmarks.real_kernels.cases import NAMES, REPEATS
+from benchmarks.real_kernels.pool import run_all
 from benchmarks.real_kernels.results import publish
 from benchmarks.turns import cores
 
@@ -91,21 +90,6 @@ def main() -> int:
             os.environ["TILELANG_CACHE_DIR"] = str(args.cache or f"{scratch}/cache")
             run_all(names, examples_folder(args.examples, Path(scratch)), args.out, args.jobs, args.sampled)
         return 0 if publish(args.out) else 1
-
-
-def run_all(names: list[str], examples: Path, out: Path, jobs: int, sampled: int) -> None:
-    """A process for each kernel. They build side by side, and take the card in turn."""
-    out.mkdir(parents=True, exist_ok=True)
-
-    def run(name: str) -> None:
-        (out / f"{name}.json").unlink(missing_ok=True)
-        command = [sys.executable, "-m", "benchmarks.real_kernels.running", examples, out, name, str(sampled)]
-        with open(out / f"{name}.log", "w") as log:
-            failed = subprocess.run(command, stdout=log, stderr=log).returncode
-        print(name, f"failed; see {log.name}" if failed else "measured", flush=True)
-
-    with ThreadPool(jobs) as pool:
-        pool.map(run, names, chunksize=1)
 
 
 if __name__ == "__main__":

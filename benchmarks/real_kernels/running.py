@@ -1,14 +1,10 @@
-"""One kernel on the GPU, with default options: its twins' build time, its results, its slowdown and its times.
-
-python -m benchmarks.real_kernels.running EXAMPLES OUT NAME SAMPLED_REPEATS
-"""
+"""One kernel on the GPU, with default options: its twins' build time, its results, its slowdown and its times."""
 
 import contextlib
 import fcntl
 import functools
 import io
 import json
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -232,7 +228,3 @@ def _kernels(trace: Any) -> list[dict[str, Any]]:
         own = to_json(kernel) | {"source": (), "notes": list(map(str, kernel.notes))}
         kernels.append(own | {"uncovered": uncovered, "limiting_role": limiting})
     return kernels
-
-
-if __name__ == "__main__":
-    measure(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

@@ -16,6 +16,7 @@ from tl_trace.passes.lowered.roles import Team
 from tl_trace.passes.lowered.tree import Node
 from tl_trace.passes.tir import intrinsics, ir
 
+_MOST_BARRIERS = 1 << 16
 _PLAIN_NAMES = {
     "mma": "wait for MMA",
     "cp.async": "wait for cp.async",
@@ -40,12 +41,20 @@ class BarrierRing:
         return f"{self.name}[{self.low}:{self.high + 1}]"
 
 
+def barrier_id(leaf: Node) -> int | None:
+    """The number of the block barrier that a leaf waits or arrives at, if it gives one that is constant."""
+    at = {"tvm_storage_sync": 1, "named_barrier_arrive": 0}.get(leaf.op)
+    return None if at is None or at >= len(leaf.stmt.value.args) else ir.constant(leaf.stmt.value.args[at])
+
+
 class Barriers:
     def __init__(self, root: Node, team: Team) -> None:
         self._team, self._roles, self._masks = team, team.roles, team.masks
         self._leaves = [leaf for leaf in root.leaves() if leaf.kind == "leaf"]
         self._order = {leaf: position for position, leaf in enumerate(self._leaves)}
         self._rings: dict[Node, BarrierRing] = {}
+        arrays = [node.stmt.buffer for node in root.top.walk() if isinstance(node.stmt, tirx.AllocBuffer)]
+        self._sizes = {array.data: size for array in arrays if array.shape and (size := ir.constant(array.shape[0]))}
         uses = [(*use, leaf) for leaf in self._leaves if (use := self._barrier_of(leaf))]
         ring = None
         for name, low, high, leaf in sorted(uses, key=lambda use: use[:3]):
@@ -66,7 +75,8 @@ class Barriers:
             else:
                 continue
             if "barrier" in str(getattr(data.type_annotation, "storage_scope", "")):
-                return str(data.name), *self._bounds(index, leaf)
+                low, high = self._bounds(index, leaf)
+                return str(data.name), low, min(high, self._sizes.get(data, _MOST_BARRIERS) - 1)
         return None
 
     def _bounds(self, index: ir.Expr, leaf: Node) -> tuple[int, int]:
@@ -77,7 +87,7 @@ class Barriers:
             if isinstance(outer.stmt, tirx.For):
                 analyzer.bind(outer.stmt.loop_var, tvm.ir.Range.from_min_extent(outer.stmt.min, outer.stmt.extent))
         bound = analyzer.const_int_bound(ir.inlined(index, self._masks.values))
-        return max(bound.min_value, 0), min(bound.max_value, 1 << 16)
+        return max(bound.min_value, 0), bound.max_value
 
     def _following(self, leaf: Node, step: int = 1) -> Iterator[Node]:
         """The leaves that `leaf`'s threads come to next, or with step -1 came from."""
@@ -167,12 +177,8 @@ class Barriers:
 
     def _same_barrier(self, leaf: Node) -> list[Node]:
         """Other uses of a numbered block barrier."""
-
-        def number(other: Node) -> int | None:
-            at = {"tvm_storage_sync": 1, "named_barrier_arrive": 0}.get(other.op)
-            return None if at is None or at >= len(other.stmt.value.args) else ir.constant(other.stmt.value.args[at])
-
-        return [other for other in self._leaves if number(leaf) is not None and number(other) == number(leaf)]
+        number = barrier_id(leaf)
+        return [other for other in self._leaves if number is not None and barrier_id(other) == number]
 
     def _label(self, ring: BarrierRing) -> str:
         several = any(other.name == ring.name and other is not ring for other in self._rings.values())

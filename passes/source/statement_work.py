@@ -26,12 +26,17 @@ class StatementWork:
     exponential: bool = False
     into_registers: bool = False  # a plain load, whose latency falls on the first use of what it loads
     uses: tuple[str, ...] = ()  # all the buffers that it reads
+    shared_reads: tuple[str, ...] = field(default=(), compare=False)  # by allocation, whatever view is used
+    shared_writes: tuple[str, ...] = field(default=(), compare=False)
     effort: int = field(default=0, compare=False)  # in the range at hand: roughly, the statements that a thread runs
 
 
 def describe(stmt: ir.Stmt) -> StatementWork:
     reads, writes = accesses(stmt)
-    return replace(_named(stmt, reads, writes), uses=_names(reads))
+    read, written = (
+        _names(each.data for each in side if each.scope().startswith("shared")) for side in (reads, writes)
+    )
+    return replace(_named(stmt, reads, writes), uses=_names(reads), shared_reads=read, shared_writes=written)
 
 
 def _named(stmt: ir.Stmt, reads: list[Any], writes: list[Any]) -> StatementWork:
@@ -55,6 +60,15 @@ def _named(stmt: ir.Stmt, reads: list[Any], writes: list[Any]) -> StatementWork:
         plain = bool(loaded and writes) and writes[0].scope() == "local.fragment" and writes[0].dtype == loaded[0].dtype
         kind_of_copy: RangeOp = "store" if stored else "load" if loaded else "compute"
         return StatementWork(kind_of_copy, "copy", _names(reads[:1]), _names(writes[:1]), tiled, into_registers=plain)
+    name = " ".join(call.args[0].value.lower() for call in calls if ir.op_of(call) == "call_extern")
+    if name and stored and not any(store.buffer.scope() == "global" for store in ir.find(stmt, tirx.BufferStore)):
+        # The user's own function gets an address, and only its name tells what for.
+        if "load" in name and "store" not in name:
+            return StatementWork(
+                "load", "load", _names(loaded + stored), _names(w for w in writes if w not in stored), tiled
+            )
+        if not any(word in name for word in ("store", "atomic")):
+            return StatementWork("mixed", "call", _names(loaded + stored), (), tiled)
     if stored:
         return StatementWork("store", verb or "store", _names(loaded), _names(stored), tiled, exponential)
     if loaded:
@@ -120,7 +134,7 @@ def name_of_all(works: Sequence[StatementWork]) -> str:
         return f"softmax {next(name for work in works if work.op == 'reduce' for name in (*work.reads, ''))}".strip()
     verb = "compute" if op == "compute" and len(verbs) != 1 else ", ".join(verbs)
     if op == "mixed":
-        reads = [name for work in works if work.op in ("load", "store") for name in work.reads]
+        reads = [name for work in works if work.op in ("load", "store", "mixed") for name in work.reads]
         writes = [name for work in works if work.op == "store" for name in work.writes] or list(works[-1].writes)
     else:
         reads, writes = ([name for work in main for name in getattr(work, side)] for side in ("reads", "writes"))

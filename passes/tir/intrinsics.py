@@ -58,6 +58,11 @@ def is_synchronising(op: str) -> bool:
     )
 
 
+def may_signal(op: str) -> bool:
+    """Whether threads of another role might wait for it."""
+    return op in ARRIVES | BULK_LOADS | ASYNC_LOADS or op.startswith(("named_barrier", "cluster_arrive", "atomic"))
+
+
 def is_slow_arithmetic(op: str) -> bool:
     """A special function, or an exchange between lanes."""
     return op.lstrip("_").startswith(

@@ -120,7 +120,7 @@ class Layout:
     launch_shared: int = 0  # ... and with a shared buffer
     shared_capacity: int = 0  # with a shared buffer, the most records that a writer can keep
     lines: tuple[tuple[str, int], ...] = ()  # of the kernel's statements
-    lost: tuple[Note, ...] = ()  # for each range that the compiler has removed, in whole or in part
+    lost: tuple[Note, ...] = ()  # for each range that the compiler has removed, in whole or in part; and races
     work: Work | None = None
     blocks: int = 0  # of its grid; 0 where that depends on the launch
     cooperative: bool = False  # all its blocks must run at once

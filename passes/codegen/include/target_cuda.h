@@ -61,6 +61,9 @@ __TLT_FUNCTION unsigned __tlt_warp_max(unsigned value) {
 #endif
 }
 
+#define __tlt_barrier_arrive(number, threads) asm volatile("bar.arrive " #number ", " #threads ";" ::: "memory")
+#define __tlt_barrier_sync(number, threads) asm volatile("bar.sync " #number ", " #threads ";" ::: "memory")
+
 __TLT_FUNCTION void __tlt_warp_sync() { __syncwarp(); }
 __TLT_FUNCTION unsigned __tlt_from_first_lane(unsigned value) { return __shfl_sync(~0u, value, 0); }
 

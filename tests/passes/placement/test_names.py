@@ -55,6 +55,20 @@ def test_a_slight_loop_does_not_name_the_copy_that_it_joins():
     assert twin(main, detail="auto", config=ONE_WARP)[1].sites[0].name == "copy X → tile"
 
 
+@pytest.mark.parametrize(
+    "function, named",
+    [("load16", ("load X → own", "load")), ("store16", ("store X → X", "store")), ("f", ("call X", "mixed"))],
+)
+def test_a_function_that_gets_an_address_is_not_taken_to_store(function, named):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=32):
+            own = T.alloc_local((4,), "float32")
+            T.call_extern("handle", function, T.address_of(own[0]), T.address_of(X[4 * T.get_thread_binding()]))
+
+    assert [(site.name, site.op) for site in twin(main, detail="auto")[1].sites] == [named]
+
+
 def test_a_kernel_without_lines_says_how_to_get_them():
     func = counting()
     assert twin(func)[1].lost == ()

@@ -23,3 +23,14 @@ class LightTwinHarmed(Note):
 class NoMachineCode(Note):
     reason: str
     wording = "The machine code was not checked for spills and serialised wgmma: {reason}."
+
+
+class MissingBarrier(Note):
+    buffer: str
+    file: str
+    written: int
+    read: int
+    wording = (
+        "The kernel has a race: one role writes {buffer} ({file}:{written}) and another reads it (line {read}), with "
+        "no barrier between. Traced launches get one, or tracing would bring the race out. Add one to the kernel."
+    )
