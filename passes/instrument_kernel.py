@@ -7,11 +7,12 @@ from typing import Any
 from tvm import tirx
 
 from tl_trace.data import record_format
-from tl_trace.data.model import Site
+from tl_trace.data.model import Detail, Site
 from tl_trace.data.work import Work
 from tl_trace.errors import TwinError
-from tl_trace.passes.codegen import buffer_size, line_table, role_exits, stores_at_exit
+from tl_trace.passes.codegen import buffer_size, role_exits, stores_at_exit
 from tl_trace.passes.codegen.lane_batches import LaneBatcher
+from tl_trace.passes.codegen.line_table import LineTable
 from tl_trace.passes.codegen.stats_mode import StatsMode
 from tl_trace.passes.codegen.timeline_mode import TimelineMode
 from tl_trace.passes.lowered import handoffs, roles
@@ -68,6 +69,7 @@ class AnalysedKernel:
             team = replace(team, masks=ThreadMasks(root.top, frame.warp_size))
         self._root, self._team, self._barriers = root, team, Barriers(root, team)
         self._placements: dict[TwinConfig, Placement] = {}
+        self._line_tables: dict[Detail, LineTable] = {}
         # Placing the markers adds the parameters that their payloads need, so every twin gets the same ones.
         marked = self._placement(TwinConfig("markers"))
         lost_markers.check_queues(marked.probes, team)
@@ -155,10 +157,19 @@ class AnalysedKernel:
             opening += [helper("watch", frame.block, *writers), helper("position", record_format.STARTED, -1)]
         needed, wished = (formula_of(each, frame.scalars) or "0" for each in needs)
         layout = replace(layout, needed=needed, wished=wished)
-        if config.detail == "markers" and not config.bare and frame.warp_size > 1:
-            every = self._placement(TwinConfig(config.sampled_detail))
-            body, layout = line_table.annotated(body, layout, root, team, every, *_sites(every.probes, team))
+        if not config.bare and frame.warp_size > 1:
+            lines = self._line_table(config.sampled_detail)
+            layout = lines.linked(layout, placement)
+            if config.detail == "markers":
+                body, layout = lines.tagged(body, layout)
         return Recorded([*opening, *body], layout)
+
+    def _line_table(self, detail: Detail) -> LineTable:
+        if detail not in self._line_tables:
+            every = self._placement(TwinConfig(detail))
+            sites = _sites(every.probes, self._team)
+            self._line_tables[detail] = LineTable(self.layout, self._root, self._team, every, *sites)
+        return self._line_tables[detail]
 
 
 def is_dynamic_shared(stmt: ir.Stmt) -> bool:

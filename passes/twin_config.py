@@ -24,7 +24,7 @@ class TwinConfig:
     mode: Mode = "timeline"
     gentle: int = 0  # one of the steps above, or 0 for all the ranges of that detail
     bare: bool = False  # without the user's markers
-    sampled_detail: Detail = "auto"  # of the light twin: the ranges that hardware samples are put on
+    sampled_detail: Detail = "auto"  # the ranges that hardware samples are put on; alike in all twins of a function
     shared_room: tuple[int, ...] = ()  # for a shared buffer: the dynamic shared memory that each kernel may take
     blocks_per_sm: tuple[int, ...] = ()  # an occupancy that each kernel is to be held to; 0 for none
     low_registers: bool = False  # store more often, to take fewer registers

@@ -6,7 +6,7 @@ The macro is empty, so the machine code stays as it was. Its number is an index 
 twin has these tags: every other build has the same lines apart from recording, and is read alongside it.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tl_trace.data.model import Site
+from tl_trace.data.model import Array, Site
 from tl_trace.data.record_format import Layout
 from tl_trace.data.samples import Place
 from tl_trace.passes.lowered.probe_edges import Placement, Probe
@@ -26,44 +26,83 @@ from tl_trace.passes.tir import ir
 from tl_trace.passes.tir.helper_calls import helper
 
 
-def annotated(
-    body: list[ir.Stmt],
-    layout: Layout,
-    root: Node,
-    team: Team,
-    placement: Placement,
-    sites: tuple[Site, ...],
-    site_of: Sequence[Sequence[int]],
-) -> tuple[list[ir.Stmt], Layout]:
-    """A twin's finished body with tags, and its layout with what they mean.
+class LineTable:
+    """A kernel's places, which are the same in all its twins.
 
     `placement` has all the ranges that samples are to be put on, and `site_of` each probe's site in each role.
     """
-    warps = _warps(team)
-    roles = tuple(role for role, count in enumerate(warps) if count)
-    idle = ~np.any([role.threads for role in team.roles], axis=0)
-    head = Place(layout.file, layout.line, roles, (-1,) * len(roles), len(set(team.masks.warp[idle].tolist())))
-    numbers = {head: 0}  # what stands before the first tag
-    waiting: dict[Any, deque[int]] = defaultdict(deque)
-    nodes = [(node, probe) for node, probe in _with_ranges(root, placement) if _identity(node.stmt) is not None]
-    for (node, probe), where in zip(nodes, _lines(nodes, (layout.file, layout.line)), strict=True):
-        runners = tuple(role for role in roles if team.masks.at[node][team.roles[role].threads].any())
-        others = len(set(team.masks.warp[team.masks.at[node] & idle].tolist()))
-        place = Place(*where, runners, tuple(_innermost(probe, role, site_of) for role in runners), others)
-        waiting[_identity(node.stmt)].append(numbers.setdefault(place, len(numbers)))
-    last = 0
 
-    def tagged(stmts: list[ir.Stmt]) -> Iterator[ir.Stmt]:
-        nonlocal last
-        for stmt in stmts:
-            if (queue := waiting.get(_identity(stmt))) and (number := queue.popleft()) != last:
-                yield helper("at", last := number)
-            inner = [ir.sequence(tagged(ir.items(each))) for each in ir.bodies(stmt)]
-            yield ir.rebuilt(stmt, inner) if inner else stmt
+    def __init__(
+        self,
+        layout: Layout,
+        root: Node,
+        team: Team,
+        placement: Placement,
+        sites: tuple[Site, ...],
+        site_of: Sequence[Sequence[int]],
+    ) -> None:
+        self._root, self._sites, self._warps = root, sites, _warps(team)
+        roles = [role for role, count in enumerate(self._warps) if count]
+        known: dict[bytes, Place] = {}
 
-    body = list(tagged([item for stmt in body for item in ir.items(stmt)]))
-    lines = tuple(sorted({*layout.lines, *((place.file, place.line) for place in numbers if place.line)}))
-    return body, replace(layout, lines=lines, places=tuple(numbers), warps=warps, sampled_sites=sites)
+        def place(threads: Array, where: tuple[str, int], probe: Probe | None) -> Place:
+            run = known.get(key := threads.tobytes()) or known.setdefault(key, _run_by(threads, team, roles))
+            own = tuple(_innermost(probe, role, site_of) for role in run.roles)
+            return replace(run, file=where[0], line=where[1], sites=own)
+
+        head = layout.file, layout.line
+        numbers = {(place(team.masks.index >= 0, head, None), root): 0}  # what stands before the first tag
+        nodes = [(node, probe) for node, probe in _with_ranges(root, placement) if _identity(node.stmt) is not None]
+        self._numbers: dict[Node, int] = {}
+        for (node, probe), where in zip(nodes, _lines(nodes, head), strict=True):
+            # A twin may time the copies that pipelining makes of a statement apart from the one in the loop.
+            loop = next((outer for outer in node.ancestors() if outer.kind == "loop" and not outer.is_unrolled), root)
+            self._numbers[node] = numbers.setdefault((place(team.masks.at[node], where, probe), loop), len(numbers))
+        self._places = tuple(each for each, _ in numbers)
+
+    def linked(self, layout: Layout, placement: Placement) -> Layout:
+        """A twin's layout, with the places that each of its sites holds. A place is where most of its code is."""
+        votes: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+        for node, probe in _with_ranges(self._root, placement):
+            for role in self._places[self._numbers[node]].roles if node in self._numbers else ():
+                votes[self._numbers[node], role][_innermost(probe, role, layout.probes)] += node.runs
+        held = defaultdict(list)
+        for (number, _), sites in votes.items():
+            held[sites.most_common(1)[0][0]].append(number)
+        return replace(layout, sites=tuple(replace(s, places=tuple(held[at])) for at, s in enumerate(layout.sites)))
+
+    def tagged(self, body: list[ir.Stmt], layout: Layout) -> tuple[list[ir.Stmt], Layout]:
+        """A twin's finished body with tags, and its layout with what they mean."""
+        waiting: dict[Any, deque[int]] = defaultdict(deque)
+        for node, number in self._numbers.items():
+            waiting[_identity(node.stmt)].append(number)
+        last = 0
+
+        def tag(stmts: list[ir.Stmt]) -> Iterator[ir.Stmt]:
+            nonlocal last
+            for stmt in stmts:
+                if (queue := waiting.get(_identity(stmt))) and (number := queue.popleft()) != last:
+                    yield helper("at", last := number)
+                inner = [ir.sequence(tag(ir.items(each))) for each in ir.bodies(stmt)]
+                yield ir.rebuilt(stmt, inner) if inner else stmt
+
+        body = list(tag([item for stmt in body for item in ir.items(stmt)]))
+        lines = tuple(sorted({*layout.lines, *((place.file, place.line) for place in self._places if place.line)}))
+        return body, replace(layout, lines=lines, places=self._places, warps=self._warps, sampled_sites=self._sites)
+
+
+def _run_by(threads: Array, team: Team, roles: list[int]) -> Place:
+    """A place, less its line and its sites."""
+
+    def warps(mask: Array) -> int:
+        return len(np.unique(team.masks.warp[mask]))
+
+    runners = {at: team.roles[at] for at in roles if threads[team.roles[at].threads].any()}
+    parts = tuple(warps(threads & role.threads) / warps(role.threads) for role in runners.values())
+    reached = np.isin(team.masks.warp, team.masks.warp[threads])
+    writers = tuple(float(reached[role.writers].mean()) for role in runners.values())
+    idle = warps(threads & ~np.any([role.threads for role in team.roles], axis=0))
+    return Place("", 0, tuple(runners), (), idle, *(parts, writers) * (min(parts, default=1) < 1))
 
 
 def _warps(team: Team) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """From samples that an H100 gave to roles, ranges, lines and reasons."""
 
 import inspect
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from tl_trace.analysis.sample_differences import disagreements, reason_change
 from tl_trace.analysis.sample_shares import shares_of
 from tl_trace.analysis.whole_launches import WholeLaunches
 from tl_trace.api.trace import Trace
-from tl_trace.data.model import DURATIONS, LAUNCHES, TOTALS, WRITERS, Columns, Kernel, Run
+from tl_trace.data.model import DURATIONS, LAUNCHES, TOTALS, WRITERS, Columns, Kernel, Run, path_of
 from tl_trace.data.notes.samples import Refused, SameMachineCode, TooLong, UnknownToCupti, Unreadable
 from tl_trace.errors import TraceError
 from tl_trace.passes import sass
@@ -149,36 +150,43 @@ def test_samples_are_saved(tmp_path):
     assert shares_of(loaded, 0) == shares("attention") and loaded.run.sampling == trace_of("attention").run.sampling
 
 
-def traced(shares, lacks=()):
-    """The recorded attention, with a twin whose consumer has these shares in these of the sampled ranges."""
+def traced(shares, merged=()):
+    """The recorded attention, with a twin whose consumer has these shares. It times the `merged` ranges as one."""
     data = trace_of("attention")
-    sites = data.kernels[0].sampled_sites
-    rows = [(at, shares[site.name]) for at, site in enumerate(sites) if site.role == "consumer" and site.name in shares]
+    sites, places = data.kernels[0].sampled_sites, defaultdict(list)
+    names = [site.name if site.role == "consumer" else "" for site in sites]
+    for number, place in enumerate(data.kernels[0].sampled.places):
+        for site in (site for site in place.sites if site >= 0):
+            inside = any(names[outer] in merged for outer in path_of(sites, site))
+            places[names.index(merged[-1]) if inside else site].append(number)
+    rows = [(at, shares[name]) for at, name in enumerate(names) if name in shares]
     data = replace(
         data,
-        sites=tuple(replace(site, line=0) if site.name in lacks else site for site in sites),
+        sites=tuple(replace(site, places=tuple(places[at])) for at, site in enumerate(sites)),
         launches=Columns(LAUNCHES, blocks=[1], traced_blocks=[1], duration_ns=[10**6]),
         writers=Columns(WRITERS, role=[1], cycles=[10**6], covered=[10**6], ns_per_cycle=[1]),
         stats=Columns(TOTALS, site=[at for at, _ in rows], count=[1] * len(rows), cycles=[1e6 * s for _, s in rows]),
     )
-    return RoleTime(WholeLaunches(data), 0, "consumer")
+    found = disagreements(shares_of(data, 0).role("consumer"), RoleTime(WholeLaunches(data), 0, "consumer"))
+    return [each.site.name for each in found]
+
+
+def clocked():
+    return {name: each.clocked.share for name, each in ranges("attention", "consumer").items()}
 
 
 def test_a_twin_disagrees_only_beyond_the_errors():
-    role = shares("attention").role("consumer")
-    own = {each.site.name: each.clocked.share for each in role.ranges if each.clocked.share > 0.05}
-    assert disagreements(role, traced(own | {"softmax": own["softmax"] + 0.04})) == []
-    assert [each.site.name for each in disagreements(role, traced(own | {"softmax": own["softmax"] + 0.09}))] == [
-        "softmax"
-    ]
+    own = clocked()
+    assert traced(own | {"softmax": own["softmax"] + 0.04}) == []
+    assert traced(own | {"softmax": own["softmax"] + 0.09}) == ["softmax"]
 
 
-def test_a_twin_that_merged_two_ranges_does_not_disagree():
-    role, found = shares("attention").role("consumer"), ranges("attention", "consumer")
-    own = {name: each.clocked.share for name, each in found.items() if each.clocked.share > 0.05}
-    merged = found["qk"].clocked.share + found["softmax"].clocked.share
-    assert disagreements(role, traced(own | {"softmax": merged}, lacks=["qk"])) == []
-    assert "softmax" in [each.site.name for each in disagreements(role, traced(own | {"softmax": merged}))]
+def test_a_range_that_a_twin_merged_is_compared_with_the_samples_of_all_its_code():
+    own = clocked()
+    both = {"softmax": own["qk"] + own["softmax"], "qk": 0, "wait for gemm → result": own["wait for gemm → result"]}
+    apart = {name: share for name, share in own.items() if "gemm" not in name and "K_shared" not in name}
+    assert traced(apart | both, merged=["qk", "softmax"]) == []
+    assert traced(apart | both | {"softmax": own["softmax"]}, merged=["qk", "softmax"]) == ["softmax"]
 
 
 def test_counts_that_may_have_wrapped_are_not_shown():

@@ -104,19 +104,70 @@ def test_the_thread_s_index_is_not_the_recorder_s_work():
     assert lines_of(ControlFlow(code), "  __tlt_start(1);\n  a;\n  b;", "k") == [1, 2, 3, 3]
 
 
-def test_a_range_that_outlives_another_role_is_not_taken_for_longer():
-    """The producer ends with the loop, at 80% of the time. The store then gets every sample, and the loop only half."""
-    sites = Site("producer", "load"), Site("consumer", "loop"), Site("consumer", "store")
-    code = SampledCode(tuple(Place("k.py", at + 1, (role,), (at,)) for at, role in enumerate((0, 1, 1))), (4, 4))
-    rows = {"place": [0, 1, 2], "held_at": [0, 1, 2], "reason": ["issuing"] * 3, "instruction": ["FADD"] * 3}
+def sampled_roles(sites, places, warps, counts, blocks=1, **writers):
+    roles, rows = tuple(dict.fromkeys(site.role for site in sites)), range(len(places))
+    words = {"reason": ["issuing"] * len(rows), "instruction": ["FADD"] * len(rows)}
     data = TraceData(
         Run(sm_count=1),
-        (Kernel("k", roles=("producer", "consumer"), sampled=code, sampled_sites=sites),),
-        launches=Columns(LAUNCHES, blocks=[1]),
-        writers=Columns(WRITERS, role=[0, 1], cycles=[800, 1000]),
-        samples=Columns(SAMPLES, **rows, count=[4000, 4000, 2000]),
+        (Kernel("k", roles=roles, sampled=SampledCode(tuple(places), warps), sampled_sites=tuple(sites)),),
+        launches=Columns(LAUNCHES, blocks=[blocks], traced_blocks=[blocks * bool(writers)]),
+        writers=Columns(WRITERS, ns_per_cycle=[1] * len(writers.get("cycles", ())), **writers),
+        samples=Columns(SAMPLES, place=rows, held_at=rows, count=counts, **words),
     )
-    assert [round(each.total.share, 3) for each in shares_of(data, 0).role("consumer").ranges] == [0.8, 0.2]
+    return shares_of(data, 0).roles
+
+
+def parts(role, how="total"):
+    return [round(getattr(each, how).share, 2) for each in role.ranges]
+
+
+def test_a_range_that_outlives_another_role_is_not_taken_for_longer():
+    """The producer ends with the loop, at 75% of the time. The store then gets every sample, and the loop only half."""
+    sites = Site("producer", "load"), Site("consumer", "loop"), Site("consumer", "store")
+    places = [Place("k.py", at + 1, (role,), (at,)) for at, role in enumerate((0, 1, 1))]
+    _, consumer = sampled_roles(sites, places, (4, 4), [3750, 3750, 2500], role=[0, 1], cycles=[750, 1000])
+    assert parts(consumer) == [0.75, 0.25]
+
+
+def test_the_ends_of_a_grid_are_not_taken_for_longer():
+    """Two blocks overlap by three quarters. So the first is alone as it starts, and the second as it ends."""
+    sites, places = [Site("main", name) for name in "abcd"], [Place("", 1, (0,), (at,)) for at in range(4)]
+    (role,) = sampled_roles(sites, places, (4,), [3000, 2000, 2000, 3000], 2, cycles=[400] * 2, origin_ns=[0, 100])
+    assert parts(role) == [0.25] * 4
+
+
+def test_a_prologue_is_not_taken_for_shorter_as_spare_warps_run_it_too():
+    """It takes half the time. Eight warps share its samples, and five those of the rest."""
+    sites = [Site(role, name) for role in ("producer", "consumer") for name in ("prologue", "loop")]
+    places = Place("", 1, (0, 1), (0, 2), 3), Place("", 2, (0,), (1,)), Place("", 3, (1,), (3,))
+    assert [parts(role) for role in sampled_roles(sites, places, (1, 4), [5000, 1000, 4000])] == [[0.5, 0.5]] * 2
+
+
+def test_a_writer_that_issues_the_copies_waits_less_than_the_other_warps():
+    """One warp of four copies for 40% of the time."""
+    sites = Site("main", "copy"), Site("main", "barrier", "wait", "block"), Site("main", "work")
+    places = Place("", 1, (0,), (0,), 0, (0.25,), (1.0,)), Place("", 2, (0,), (1,)), Place("", 3, (0,), (2,))
+    (role,) = sampled_roles(sites, places, (4,), [1000, 3000, 6000])
+    assert (parts(role), parts(role, "clocked")) == ([0.1, 0.3, 0.6], [0.4, 0, 0.6])
+
+
+def test_a_copy_is_known_by_its_descriptor_and_its_addresses_are_not_the_wait_s():
+    source = """__global__ void k(const CUtensorMap A_desc, const CUtensorMap B_desc) {
+      empty[k % 3].wait(k);
+      tl::tma_load(A_desc, full[k % 3]);
+      tl::tma_load(B_desc, full[k % 3]);
+    }"""
+    code = [
+        op("UIADD3 UR20, UP0, UR24, 0x70, URZ", line=1),
+        op("UIADD3 UR6, UP0, UR24, 0xf0, URZ", line=1),
+        op("UIMAD UR9, UR6, -0x3, UR4", line=2),
+        op("SYNCS.PHASECHK P0, [UR9], R8", line=2),
+        op("UIMAD UR8, UR6, -0x3, UR4", line=2),
+        op("UMOV UR26, UR20", line=3),
+        op("UTMALDG.2D [UR8], [UR26]", line=4),
+        op("UTMALDG.2D [UR12], [UR6]", line=4),
+    ]
+    assert lines_of(ControlFlow(code), source, "k") == [1, 1, 2, 2, 3, 3, 3, 4]
 
 
 def test_lines_that_a_back_end_put_in_front_are_taken_off():

@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from tl_trace.analysis.range_times import RoleTime
-from tl_trace.analysis.sample_shares import SampledRange, SampledRole, Share, standard_error
-from tl_trace.data.model import Site, path_of
+from tl_trace.analysis.sample_shares import SampledRole, Share, keys_to, standard_error
+from tl_trace.data.model import Site
 from tl_trace.data.samples import REASON_WORDS, Reason
 
 _STANDARD_ERRORS = 3
@@ -27,32 +26,23 @@ class Disagreement:
 
 
 def compared(role: SampledRole, time: RoleTime) -> list[Disagreement]:
-    """Each range that both instruments have in the same place, be their shares far apart or not.
+    """Each range of a twin, with the samples of the same code, be their shares far apart or not.
 
     The instruments part an MMA's issue from its wait at different instructions, so those count as one.
     """
-    sites, traced = time.data.sites, defaultdict[tuple[Any, ...], float](float)
-    for index in (index for index in time.sites if sites[index].nested):
-        traced[tuple(sites[each].key for each in path_of(sites, index))] += time.share(time.cycles[index]) or 0
-    groups: dict[tuple[Any, ...], dict[tuple[Any, ...], list[SampledRange]]] = defaultdict(lambda: defaultdict(list))
-    path: tuple[Any, ...] = ()
-    for each in role.ranges:
-        path = (*path[: each.depth], each.site.key)
-        groups[(*path[:-1], each.site.file, each.site.line) if each.site.op == "mma" else path][path].append(each)
-    timed = {key: any(path in traced for path in group) for key, group in groups.items()}
-    ranges = {key: [each for alike in group.values() for each in alike] for key, group in groups.items()}
-    parents = {key: next(iter(group))[:-1] for key, group in groups.items()}
-    found = []
-    for key in filter(timed.__getitem__, groups):
-        # A gentler twin may have merged the neighbours that it lacks into this range.
-        row = [other for other in groups if parents[other] == parents[key]]
-        sides = reversed(row[: row.index(key)]), row[row.index(key) + 1 :]
-        lacking = (other for side in sides for other in takewhile(lambda other: not timed[other], side))
-        merged = sum(each.clocked.share for other in lacking for each in ranges[other])
-        error = math.hypot(*(each.clocked.error for each in ranges[key])) + merged / _STANDARD_ERRORS
-        shares = sum(traced[path] for path in groups[key]), sum(each.clocked.share for each in ranges[key])
-        found.append(Disagreement(ranges[key][0].site, *shares, error))
-    return found
+    sites, groups = time.data.sites, defaultdict[tuple[Any, ...], list[int]](list)
+    for index in (index for index in time.sites if index in role.in_twins):
+        *outer, own = keys_to(sites, index)
+        groups[*outer, (sites[index].file, sites[index].line) if sites[index].op == "mma" else own].append(index)
+    return [
+        Disagreement(
+            sites[group[0]],
+            sum(time.share(time.cycles[index]) or 0 for index in group),
+            sum(role.in_twins[index].clocked.share for index in group),
+            math.hypot(*(role.in_twins[index].clocked.error for index in group)),
+        )
+        for group in groups.values()
+    ]
 
 
 def disagreements(role: SampledRole, time: RoleTime) -> list[Disagreement]:

@@ -1,14 +1,11 @@
-"""Turns a kernel's samples into each role's time.
-
-An SM takes samples at a fixed rate, whatever number of warps it holds. So the warps of a block share its samples, and
-those that outlive the others get more.
-"""
+"""Turns a kernel's samples into each role's time."""
 
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tl_trace.analysis.sample_occupancy import occupancy_of
 from tl_trace.data.model import Array, Kernel, TraceData, path_of
 from tl_trace.data.samples import Place, Reason
 
@@ -20,34 +17,63 @@ ByReason = dict[Reason, float]
 class RoleRow(NamedTuple):
     """A role's part of the samples of one place."""
 
+    number: int  # of the place
     place: Place
     site: int
     counts: ByReason
     guessed: float  # of those samples, by how many it could be off because other roles wait there too
 
 
-class _Occupancy(NamedTuple):
-    """A block's life, cut where its roles end."""
-
-    times: Array  # from 0
-    ends: Array  # each role's
-    samples: Array  # that one warp has had by each of those times
-
-
-def rows_by_role(data: TraceData, kernel: int, by_place: dict[int, ByReason]) -> list[list[RoleRow]]:
+def rows_by_role(
+    data: TraceData, kernel: int, by_place: dict[int, ByReason], writers: bool = False
+) -> list[list[RoleRow]]:
+    """In the order of the code. They are of a role's average warp, or of the `writers` that a twin records."""
     code = data.kernels[kernel].sampled
     if code is None or not code.warps:
         return []
-    places = [(code.places[at], by_place[at]) for at in sorted(by_place) if at >= 0 and code.places[at].roles]
+    numbers = [at for at in sorted(by_place) if at >= 0 and code.places[at].roles]
+    places = [(code.places[at], by_place[at]) for at in numbers]
     warps = np.array(code.warps, float)
     rows: list[list[RoleRow]] = [[] for _ in warps]
-    life = _occupancy(data, kernel, warps)
-    for (place, counts), parts in zip(places, _parts(data.kernels[kernel], places, warps), strict=True):
+    life = occupancy_of(data, kernel, warps)
+    # Warps of no role take their part of an SM's samples until they leave.
+    spare, last = max((each.idle, at) for at, each in enumerate(code.places))
+    crowding = 1 + spare / (warps.sum() + life.others)
+    for at, (place, counts), parts in zip(numbers, places, _parts(data.kernels[kernel], places, warps), strict=True):
         for role, site in zip(place.roles, place.sites, strict=True):
-            doubt = (1 - parts[role]) * _is_barrier(data.kernels[kernel], place) * _BARRIER_DOUBT
-            row = RoleRow(place, site, counts, sum(counts.values()) * doubt)
-            rows[role].append(_scaled(row, float(parts[role])))
-    return [_by_time(data, kernel, own, life, end) for own, end in zip(rows, life.ends, strict=True)]
+            doubt = max(1 - parts[role], 0) * _is_barrier(data.kernels[kernel], place) * _BARRIER_DOUBT
+            row = RoleRow(at, place, site, counts, sum(counts.values()) * doubt)
+            rows[role].append(_scaled(row, float(parts[role]) * (crowding if at <= last else 1)))
+    if writers:
+        rows = [
+            _of_writers(data.kernels[kernel], role, own, life.others / max(warps[role], 1))
+            for role, own in enumerate(rows)
+        ]
+    return [_by_time(data, kernel, own, samples) for own, samples in zip(rows, life.samples, strict=True)]
+
+
+def _of_writers(kernel: Kernel, role: int, rows: list[RoleRow], others: float) -> list[RoleRow]:
+    """A writer that has more to do than the other warps, such as issuing the copies, waits that much less afterwards.
+
+    Where no wait follows, those have left, and it shares the SM's samples only with `others` times as many.
+    """
+    scales, sizes = np.ones(len(rows)), [sum(row.counts.values()) for row in rows]
+    loops = [_loops_around(kernel, row.place) for row in rows]
+    waits = [at for at, row in enumerate(rows) if _meets_others(kernel, row) and not row.place.warps and sizes[at]]
+    for at, row in enumerate(rows):
+        if row.place.warps:
+            own = row.place.roles.index(role)
+            scales[at] = row.place.writers[own] / row.place.warps[own]
+            more = (scales[at] - 1) * sizes[at]
+            inside = [wait for wait in waits if loops[at] <= loops[wait]]
+            later = [wait for wait in inside if wait > at] + [wait for wait in inside if wait < at and loops[at]]
+            if all(each.place.warps or each.site < 0 for each in rows[at:]) and not later:
+                scales[at] *= (1 / max(scales[at], 1) + others) / (1 + others)
+            for wait in later:
+                less = min(more, scales[wait] * sizes[wait])
+                scales[wait] -= less / sizes[wait]
+                more -= less
+    return [_scaled(row, float(scale)) for row, scale in zip(rows, scales, strict=True)]
 
 
 def _parts(kernel: Kernel, places: list[tuple[Place, ByReason]], warps: Array) -> Array:
@@ -57,22 +83,24 @@ def _parts(kernel: Kernel, places: list[tuple[Place, ByReason]], warps: Array) -
     there each waits for what its own work leaves of that. Warps of no role wait too, and their part is nobody's.
     """
     sizes = np.array([sum(counts.values()) for _, counts in places])
-    parts = np.array([warps[role] * (role in place.roles) for place, _ in places for role in range(len(warps))])
-    parts = parts.reshape(len(places), len(warps))
-    parts /= (parts.sum(1) + [place.idle for place, _ in places])[:, None]
+    parts = np.zeros((len(places), len(warps) + 1))  # the last column is of the warps of no role
+    for at, (place, _) in enumerate(places):
+        parts[at, [*place.roles, -1]] = *(warps[list(place.roles)] * (place.warps or 1)), place.idle
+    parts /= parts.sum(1, keepdims=True)
     barriers = [at for at, (place, _) in enumerate(places) if _is_barrier(kernel, place)]
     loops = [_loops_around(kernel, place) for place, _ in places]
-    work = parts * sizes[:, None] / np.maximum(warps, 1)  # samples of one warp
     for at in barriers:
-        roles = list(places[at][0].roles)
+        barrier = places[at][0]
+        columns = [*barrier.roles, *[-1] * bool(barrier.idle)]
+        widths = np.r_[warps, barrier.idle][columns]
         before = [other for other in range(len(places)) if loops[at] <= loops[other]]  # in its innermost loop
         before = [*before[before.index(at) + 1 :] * bool(loops[at]), *before[: before.index(at)]]
         since = list(takewhile(lambda other: other not in barriers, reversed(before)))
-        of_idle = sum(work[other].max() for other in since if places[other][0].idle)
-        waits = _filled(
-            np.r_[work[since][:, roles].sum(0), of_idle], np.r_[warps[roles], places[at][0].idle], sizes[at]
-        )
-        parts[at, roles] = waits[:-1] / sizes[at]
+        shared = [other for other in since if places[other][0].roles == barrier.roles]
+        own, even = (sizes[rows] @ parts[np.ix_(rows, columns)] for rows in (sorted({*since} - {*shared}), shared))
+        left = _filled(own / widths, widths, even.sum() + sizes[at])
+        parts[np.ix_(shared, columns)] *= np.minimum(left / np.maximum(even, 1e-9), 1)
+        parts[at, columns] = np.maximum(left - even, 0) / sizes[at]
     return parts
 
 
@@ -89,28 +117,20 @@ def _is_barrier(kernel: Kernel, place: Place) -> bool:
     return len(place.roles) > 1 and site is not None and site.kind == "wait" and site.op in ("block", "cluster", "grid")
 
 
+def _meets_others(kernel: Kernel, row: RoleRow) -> bool:
+    """Whether it is a wait whose end does not depend on when this warp came to it."""
+    site = kernel.sampled_sites[row.site] if row.site >= 0 else None
+    return site is not None and site.kind == "wait" and site.op not in ("mma", "cp.async", "store")
+
+
 def _loops_around(kernel: Kernel, place: Place) -> set[tuple[Any, ...]]:
     """By keys that are alike in every role."""
     sites, site = kernel.sampled_sites, max(place.sites)
     return {sites[each].key[1:] for each in path_of(sites, site) if sites[each].op == "loop"} if site >= 0 else set()
 
 
-def _occupancy(data: TraceData, kernel: int, warps: Array) -> _Occupancy:
-    """From the twins' writers. With none, the roles are taken to end together."""
-    described, launches = data.kernels[kernel], data.launches["kernel"] == kernel
-    writers = data.writers.take(launches[data.writers["launch"]])
-    counts, cycles = (np.bincount(writers["role"], own, len(warps))[: len(warps)] for own in (None, writers["cycles"]))
-    ends = cycles / counts if counts.all() and cycles.all() else np.ones(len(warps))
-    times = np.r_[0, np.unique(ends)]
-    alive = (ends >= times[1:, None]) @ warps
-    blocks = np.median(data.launches["blocks"][launches]) / max(data.run.sm_count, 1) if launches.any() else 1
-    others = max(min(blocks, described.untraced.blocks_per_sm if described.untraced else 1) - 1, 0)
-    resident = np.maximum(alive + others * np.average(alive, weights=np.diff(times)), 1)
-    return _Occupancy(times, ends, np.r_[0, np.cumsum(np.diff(times) / resident)])
-
-
-def _by_time(data: TraceData, kernel: int, rows: list[RoleRow], life: _Occupancy, end: float) -> list[RoleRow]:
-    """Scales down the ranges that run after other roles have ended. Outermost ranges run in the order of the code."""
+def _by_time(data: TraceData, kernel: int, rows: list[RoleRow], samples: Array) -> list[RoleRow]:
+    """Scales down the ranges that run while the SM holds few warps. Outermost ranges run in the order of the code."""
     sites = data.kernels[kernel].sampled_sites
     stages = [path_of(sites, row.site)[0] if row.site >= 0 else ~at for at, row in enumerate(rows)]
     sizes = dict.fromkeys(stages, 0.0)
@@ -118,8 +138,8 @@ def _by_time(data: TraceData, kernel: int, rows: list[RoleRow], life: _Occupancy
         sizes[stage] += sum(row.counts.values())
     if not (whole := sum(sizes.values())):
         return rows
-    reached = np.array([0, *accumulate(sizes.values())]) / whole * np.interp(end, life.times, life.samples)
-    fair = dict(zip(sizes, np.diff(np.interp(reached, life.samples, life.times)) / end * whole, strict=True))
+    reached = np.array([0, *accumulate(sizes.values())]) / whole
+    fair = dict(zip(sizes, np.diff(np.interp(reached, samples, np.linspace(0, 1, len(samples)))) * whole, strict=True))
     return [_scaled(row, float(fair[stage] / (sizes[stage] or 1))) for stage, row in zip(stages, rows, strict=True)]
 
 

@@ -6,14 +6,14 @@ estimate, and the errors say so.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tl_trace.analysis.sample_roles import ByReason, RoleRow, rows_by_role
-from tl_trace.data.model import Kernel, Site, TraceData, path_of
+from tl_trace.data.model import Site, TraceData, path_of
 from tl_trace.data.samples import FEWEST_SAMPLES, REASON_WORDS, Reason
 
 _FEWEST_FOR_A_REASON = 20
@@ -50,7 +50,7 @@ class SampledRange:
     depth: int
     total: Share  # with the ranges and waits inside it
     own: Share  # without them
-    clocked: Share  # `total` as a twin's clock would see it, with each stall where the warp stood, not at its cause
+    clocked: Share  # `total` as a twin's clock would see it: in its writers, with each stall where the warp stood
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,12 @@ class SampledRole:
     ranges: tuple[SampledRange, ...]  # as a tree: in the order of the code, each before those inside it
     outside: Share  # in no range
     lines: tuple[SampledLine, ...]  # by file and line
+    in_twins: dict[int, SampledRange]  # by their index, the twins' sites, each with just the code that it times
 
     def range(self, key: tuple[Any, ...]) -> SampledRange | None:
         """The largest, where pipelining or a macro has put the same range in several places."""
-        alike = (each for each in self.ranges if each.site.key == key)
+        alike = [each for each in self.ranges if each.site.key == key]
+        alike = alike or [each for each in self.in_twins.values() if each.site.key == key]  # a gentler twin's
         return max(alike, key=lambda each: each.clocked.share + each.total.share, default=None)
 
 
@@ -110,8 +112,8 @@ def shares_of(data: TraceData, kernel: int) -> SampledKernel | None:
         return _summed(zip(table[column].tolist(), ({reason: count} for reason, count in pairs), strict=True))
 
     places, lines, code = by("place"), by("generated_line"), described.sampled
-    rows = zip(rows_by_role(data, kernel, places), rows_by_role(data, kernel, by("held_at")), strict=True)
-    roles = (_role(described, role, causes, held, whole) for role, (causes, held) in enumerate(rows))
+    rows = zip(rows_by_role(data, kernel, places), rows_by_role(data, kernel, by("held_at"), writers=True), strict=True)
+    roles = (_role(data, kernel, role, causes, held, whole) for role, (causes, held) in enumerate(rows))
     instructions = ((opcode, _share([counts], whole)) for opcode, counts in by("instruction").items())
     return SampledKernel(
         total=_share(places.values(), whole),
@@ -122,7 +124,10 @@ def shares_of(data: TraceData, kernel: int) -> SampledKernel | None:
     )
 
 
-def _role(kernel: Kernel, role: int, causes: list[RoleRow], held: list[RoleRow], of_kernel: int) -> SampledRole | None:
+def _role(
+    data: TraceData, index: int, role: int, causes: list[RoleRow], held: list[RoleRow], of_kernel: int
+) -> SampledRole | None:
+    kernel = data.kernels[index]
     sites = kernel.sampled_sites
     if kernel.sampled is None or sum(sum(row.counts.values()) for row in causes) < FEWEST_SAMPLES:
         return None
@@ -135,18 +140,53 @@ def _role(kernel: Kernel, role: int, causes: list[RoleRow], held: list[RoleRow],
         found = {key: _share((r.counts for r in g), whole, sum(r.guessed for r in g)) for key, g in groups.items()}
         return defaultdict(lambda: _share([], whole), found)
 
-    own = shares(causes, lambda row: [row.site])
-    total, clocked = (shares(rows, lambda row: path_of(sites, row.site) * (row.site >= 0)) for rows in (causes, held))
+    def ranges(
+        tree: Sequence[Site], of: Iterable[int], inner: Callable[[RoleRow], list[int]]
+    ) -> dict[int, SampledRange]:
+        paths = {at: path_of(tree, at) for at in of}
+        own = shares(causes, inner)
+        total, clocked = (
+            shares(rows, lambda row: [s for at in inner(row) for s in paths[at]]) for rows in (causes, held)
+        )
+        return {
+            at: SampledRange(tree[at], len(outer), total[at], own[at], clocked[at])
+            for *outer, at in sorted(paths.values())
+        }
+
+    name = kernel.roles[role]
+    sampled = [at for at, site in enumerate(sites) if site.role == name]
+    timed = [at for at, site in enumerate(data.sites) if (site.kernel, site.role) == (index, name) and site.nested]
+    holders = _holders(data, index, timed)
     lines = shares(causes, lambda row: [(row.place.file, row.place.line)] * bool(row.place.line))
-    paths = sorted(path_of(sites, at) for at, site in enumerate(sites) if site.role == kernel.roles[role])
     return SampledRole(
-        name=kernel.roles[role],
+        name=name,
         warps=kernel.sampled.warps[role],
         total=_share((row.counts for row in causes), of_kernel),
-        ranges=tuple(SampledRange(sites[at], len(outer), total[at], own[at], clocked[at]) for *outer, at in paths),
-        outside=own[-1],
+        ranges=tuple(ranges(sites, sampled, lambda row: [row.site] * (row.site >= 0)).values()),
+        outside=shares(causes, lambda row: [row.site < 0])[True],
         lines=tuple(SampledLine(file, line, lines[file, line]) for file, line in sorted(lines)),
+        in_twins=ranges(data.sites, timed, lambda row: holders[row.number]) if holders else {},
     )
+
+
+def _holders(data: TraceData, index: int, timed: list[int]) -> dict[int, list[int]]:
+    """For each place, the innermost of these sites that holds it, in each twin."""
+    kernel, holders = data.kernels[index], defaultdict(list)
+    for at in timed:
+        for number in data.sites[at].places:
+            holders[number].append(at)
+    if not holders and kernel.sampled:  # a trace of 0.4.0 does not say, but its detailed twin has the sampled ranges
+        whole = (at for at in timed if not (kernel.twins and kernel.twins[data.sites[at].twin].name != "detailed"))
+        by_path = {keys_to(data.sites, at): at for at in whole}
+        for number, place in enumerate(kernel.sampled.places):
+            paths = (keys_to(kernel.sampled_sites, site) for site in place.sites if site >= 0)
+            holders[number] = [by_path[path] for path in paths if path in by_path]
+        return holders if by_path else {}
+    return holders
+
+
+def keys_to(sites: Sequence[Site], site: int) -> tuple[Any, ...]:
+    return tuple(sites[each].key for each in path_of(sites, site))
 
 
 def _summed(rows: Iterable[tuple[_Key, ByReason]]) -> dict[_Key, ByReason]:

@@ -64,6 +64,7 @@ class Site:
     channel: str = ""  # shared by a wait and by the arrives and loads that end it
     depth: int = 0  # of a wait: the barriers in its ring, or the cp.async groups it leaves pending
     twin: int = 0  # an index into its kernel's twins. Each twin has sites of its own; `key` joins them
+    places: tuple[int, ...] = ()  # of its kernel's `sampled.places`: those that lie in it, and in no site inside it
 
     @property
     def key(self) -> tuple[str, Kind, str, str, int]:

@@ -67,6 +67,10 @@ class Place:
     roles: tuple[int, ...]  # those that run it, as indices into the kernel's roles
     sites: tuple[int, ...]  # in each of those, the innermost range or wait: an index into the sampled sites, or -1
     idle: int = 0  # warps that run it and have no role, as the rest of a producer's warpgroup does until it leaves
+    # Where only some of a role's warps run it, as under `if tx < 32`: in each of its roles, the part of the warps that
+    # do, and the part of the twins' writers.
+    warps: tuple[float, ...] = ()
+    writers: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

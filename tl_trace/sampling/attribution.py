@@ -130,23 +130,29 @@ def _rows(counts: Counts, code: Sequence[sass.Instruction], build: Build, siblin
     shown: Mapping[int, int] = {n: n for n in lines} if build is own else line_tags.same_lines(source, own.source())
     places = line_tags.places_of(source, light.source(), light.layout) if light and light.layout else {}
     stalls, rows = Stalls(flow), Counter[Row]()
+    storing = {line for line, each in zip(lines, code, strict=True) if each.opcode == "STS"}
+    started = next((at for at, each in enumerate(code) if "SR_CLOCK" in each.operands), 0) if build.layout else 0
+
+    def held(cause: int, at: int, stall: str) -> int:
+        """The place in which a twin's clock would see the time pass, or -1 outside its writer's life."""
+        if stall == "drain" or at <= started or lines[cause] not in places:
+            return -1
+        # A copy ends only with its store, wherever else the value is used. And a use that has an earlier line than its
+        # cause is of a value that the compiler computes anew.
+        copies = code[cause].opcode == "LDG" and lines[cause] in storing
+        if copies or (stall == "short_scoreboard" and cause < at and lines[at] < lines[cause]):
+            return places[lines[cause]]
+        # Where the recorder waits for the user's code, the user's next statement would.
+        return next((places[line] for line in lines[at : at + _NEXT_STATEMENT] if line in places), -1)
+
     for (address, stall), count in counts.items():
         if (at := address // sass.INSTRUCTION_BYTES) >= len(code):
             rows[-1, -1, 0, "", "other"] += count
             continue
         causes = stalls.causes(at, stall)
         for nth, (cause, held_at, reason) in enumerate(causes):
-            place = places.get(lines[cause], -1)
-            # Where the recorder waits for the user's code, the user's next statement would.
-            held = next((places[line] for line in lines[held_at : held_at + _NEXT_STATEMENT] if line in places), place)
-            row = (
-                place,
-                -1 if stall == "drain" or place < 0 else held,
-                shown.get(lines[cause], 0),
-                code[cause].opcode,
-                reason,
-            )
-            rows[row] += len(range(nth, count, len(causes)))
+            where = places.get(lines[cause], -1), held(cause, held_at, stall), shown.get(lines[cause], 0)
+            rows[*where, code[cause].opcode, reason] += len(range(nth, count, len(causes)))
     return +rows
 
 

@@ -7,6 +7,7 @@ from tl_trace.passes.sass import INSTRUCTION_BYTES, Instruction
 
 _JUMPS = {"BRA", "JMP", "CALL"}
 _ENDS = {"BRA", "JMP", "BRX", "JMX", "EXIT", "RET"}
+_FIXED = {"SYNCS", "BAR", "WARPGROUP", "UTMALDG", "UTMASTG", "UTMAREDG", "UBLKCP", "LDGSTS", "DEPBAR", "EXIT"}
 _SCOREBOARDS = 6
 _LONGEST_SPIN = 8  # instructions
 
@@ -76,6 +77,11 @@ def _always_leaves(instruction: Instruction) -> bool:
     """A branch may also take its condition as an operand."""
     conditional = instruction.predicate or (instruction.opcode == "BRA" and "," in instruction.operands)
     return instruction.opcode in _ENDS and not conditional
+
+
+def is_fixed(instruction: Instruction) -> bool:
+    """Whether it is one of those that the compiler keeps in the source's order, as it does a twin's clock reads."""
+    return instruction.opcode in _FIXED or is_warpgroup_mma(instruction)
 
 
 def tests_mbarrier(instruction: Instruction) -> bool:

@@ -11,12 +11,17 @@ from statistics import median_low
 
 from tl_trace.passes.sass import INSTRUCTION_BYTES, Instruction
 from tl_trace.sampling import wait_order
-from tl_trace.sampling.control_flow import ControlFlow, awaits_mmas, is_warpgroup_mma, tests_mbarrier
+from tl_trace.sampling.control_flow import ControlFlow, awaits_mmas, is_fixed, is_warpgroup_mma, tests_mbarrier
 
 _MMA = re.compile(r"wgmma_(ss|rs|sp)|wgmma\.mma|tl::gemm")
 _MMA_WAIT = re.compile(r"warpgroup_wait|wait_wgmma|wgmma\.wait|tl::gemm")
 _MMA_FENCE = re.compile(r"warpgroup_arrive|wgmma\.fence|tl::gemm")
 _MBARRIER_WAIT = re.compile(r"[.>]wait\(|mbarrier_wait|try_wait|test_wait")
+_COPY = re.compile(r"tl::tma_(?:load|store)\w*(?:<.*?>)?\((\w+),")
+_DESCRIPTOR = re.compile(r"CUtensorMap (\w+)")
+_ADDED = re.compile(r", (0x\w+), URZ")
+_UNIFORM = re.compile(r"\bUR\d+")
+_MOVES = 4  # instructions through which a register's value is followed
 _AFTER_A_WAIT = 16  # instructions that tell where in the source it stands
 _FARTHEST = 256  # instructions that are looked through for a neighbour
 
@@ -26,16 +31,21 @@ def lines_of(flow: ControlFlow, source: str, symbol: str) -> list[int]:
     code, texts = flow.code, ["", *source.split("\n")]
     # Some back ends put lines of their own in front. The first instruction is on the line of the function's head.
     head = re.compile(rf"\b__global__\b.*\b{re.escape(symbol)}\(.*\{{$")
-    added = next((code[0].line - number for number, text in enumerate(texts) if head.search(text)), 0)
+    first = next((number for number, text in enumerate(texts) if head.search(text)), 0)
+    added = code[0].line - first if first else 0
     lines = [each.line - added if each.line and 0 < each.line - added < len(texts) else 0 for each in code]
     for at in reversed(range(len(code) - 1)):  # the thread's index and the spills are not the recorder's own
         text, spills = texts[lines[at]].lstrip(), code[at].opcode in ("LDL", "STL")
         if text.startswith("__tlt_") and (spills or (text.startswith("__tlt_start") and not code[at].inlined)):
             later = (lines[other] for other in _onward(code, at) if "__tlt_" not in texts[lines[other]])
             lines[at] = next(later, lines[at]) if spills else lines[at + 1]
-    for at, line in [*_mend_mmas(code, lines, texts), *_mend_mbarrier_waits(flow, lines, texts)]:
+    for at, line in [
+        *_mend_mmas(code, lines, texts),
+        *_mend_mbarrier_waits(flow, lines, texts),
+        *_mend_copies(flow, lines, texts, first),
+    ]:
         lines[at] = line
-    for at, line in list(_mend_reloads(code, lines)):
+    for at, line in [*_mend_reloads(code, lines), *_mend_early_addresses(flow, lines, texts)]:
         lines[at] = line
     # A subroutine, such as the slow path of a division, follows the kernel's own code. It is its first caller's.
     callers = {each.target: at for at, each in reversed(list(enumerate(code))) if each.opcode == "CALL" and each.target}
@@ -72,6 +82,40 @@ def _mend_mbarrier_waits(flow: ControlFlow, lines: list[int], texts: list[str]) 
     for _, run in groupby(zip(tests, below, strict=True), lambda test: exits[test[0]]):
         own, later = zip(*run, strict=True)
         yield from zip(own, wait_order.matched([lines[at] for at in own], later, waits, texts), strict=True)
+
+
+def _mend_copies(flow: ControlFlow, lines: list[int], texts: list[str], head: int) -> Iterator[tuple[int, int]]:
+    """A TMA copy may have the line of another. Its descriptor tells: those lie in the order of the parameters."""
+    copies = {number: found[1] for number, text in enumerate(texts) if number > head and (found := _COPY.search(text))}
+    names = [name for name in _DESCRIPTOR.findall(texts[head]) if name in copies.values()]
+    own = (at for at, each in enumerate(flow.code) if each.opcode in ("UTMALDG", "UTMASTG", "UTMAREDG"))
+    offsets = {at: offset for at in own if (offset := _descriptor_offset(flow, at)) is not None}
+    if len(known := sorted(set(offsets.values()))) == len(names):
+        for at, offset in offsets.items():
+            same = (line for line in copies if copies[line] == names[known.index(offset)])
+            yield at, min(same, key=lambda line: abs(line - lines[at]))
+
+
+def _descriptor_offset(flow: ControlFlow, at: int) -> int | None:
+    """`UIADD3 UR26, UP0, UR24, 0x70, URZ` and `UTMALDG.2D [UR8], [UR26]` give 0x70."""
+    for _ in range(_MOVES):
+        target = "".join(_UNIFORM.findall(flow.code[at].operands)[1:2]) + ","
+        sets = flow.nearest(at, lambda each, target=target: each.operands.startswith(target))  # type: ignore[misc]
+        if not sets or flow.code[at := sets[0]].opcode != "UMOV":
+            break
+    added = _ADDED.search(flow.code[at].operands) if flow.code[at].opcode == "UIADD3" else None
+    return int(added[1], 0) if added else None
+
+
+def _mend_early_addresses(flow: ControlFlow, lines: list[int], texts: list[str]) -> Iterator[tuple[int, int]]:
+    """Arithmetic on a stage's index has the line of the first wait that uses it, even after that wait."""
+    code, waits = flow.code, {line for line in set(lines) if _MBARRIER_WAIT.search(texts[line])}
+    for at in (
+        at for at, each in enumerate(code) if lines[at] in waits and at not in flow.spins and not is_fixed(each)
+    ):
+        later = next((other for other in _onward(code, at) if is_fixed(code[other])), at)
+        if lines[later] not in waits and code[later].opcode != "EXIT":
+            yield at, lines[later]
 
 
 def _mend_reloads(code: Sequence[Instruction], lines: list[int]) -> Iterator[tuple[int, int]]:

@@ -28,7 +28,8 @@ _RECORDED = {
 def choose(compiler: TwinCompiler, wanted: TwinConfig, shared_buffer: bool, on_gpu: bool) -> Choice:
     if shared_buffer:
         wanted = replace(wanted, shared_room=_by_index(compiler, compiler.shared_room()))
-    light = replace(wanted, detail="markers", sampled_detail="ops" if wanted.detail == "ops" else "auto")
+    wanted = replace(wanted, sampled_detail="ops" if wanted.detail == "ops" else "auto")
+    light = replace(wanted, detail="markers")
     marked = on_gpu and any(kernel.sites(light) for kernel in compiler.kernels)
     steps = _steps(compiler, wanted)
     builds = _builds(compiler, [light, *steps, *[replace(light, bare=True)] * marked], len(steps))

@@ -90,6 +90,15 @@ def test_each_kernel_of_a_function_has_its_own_lines():
     assert {each[0] for each in found("sm_80", "tanhf", kernel=1)} == {"another kernel"}
 
 
+def test_each_twin_says_which_of_its_ranges_holds_each_place():
+    light = layouts_in(sources("sm_90a")[1])[0]
+    for gentle, name in ((0, "gemm left × right → total"), (3, "loop k: gemm left × right → total")):
+        twin = layouts_in(lower(TwinConfig(gentle=gentle).applied_to(pipelined), "sm_90a"))[0]
+        (site,) = (site for site in twin.sites if site.name == name)
+        held = {light.sampled_sites[light.places[at].sites[0]].name for at in site.places}
+        assert "gemm left × right → total" in held and ("wait for left, right" in held) == bool(gentle)
+
+
 def test_other_code_gets_no_lines():
     own, light = sources("sm_80")
     assert places_of(own.replace("sinf(", "tanf("), light, layouts_in(light)[0]) == {}
