@@ -1,6 +1,6 @@
 """Puts recording into a split module: the helpers and parameters into each kernel, a call for them into its launch.
 
-main_kernel(A, B)   ->   launch = tl_trace.acquire(kernel, grid, scalars);  main_kernel(A, B, *launch)
+main_kernel(A, B)   ->   tl_trace.acquire(&launch, kernel, grid, scalars);  main_kernel(A, B, *launch)
 """
 
 import math
@@ -141,19 +141,19 @@ class _Callee:
     def _acquire(frame: Frame, on_host: dict[Any, Any]) -> tuple[list[ir.Stmt], dict[Any, ir.Expr]]:
         """The host's call for a launch's fields; and a new parameter for each, with its value."""
         asked = [ir.cast(ir.substitute(each, on_host), "int64") for each in (*frame.grid, *frame.scalars)]
-        address = tirx.Call(
-            "int64", "tirx.tvm_call_packed", [tirx.StringImm(record_format.ACQUIRE), frame.index, *asked]
-        )
         fields = [
             tirx.Var(f"tl_trace_{field}", "int64" if field in record_format.ADDRESSES else "uint32")
             for field in record_format.LAUNCH_FIELDS
         ]
-        number = tirx.Var("tl_trace_address", "int64")
         launch = tirx.decl_buffer((len(fields),), "int64", name="tl_trace_launch")
+        # The callee writes here, since a packed call has no value before TileLang 0.1.16.
+        room = tirx.Call("handle", "tirx.tvm_stack_alloca", [tirx.StringImm("shape"), len(fields)])
+        asked = [tirx.StringImm(record_format.ACQUIRE), tirx.reinterpret("int64", launch.data), frame.index, *asked]
         before = [
-            tirx.Bind(number, address),
-            tirx.Bind(launch.data, tirx.reinterpret("handle", number)),
+            tirx.Bind(launch.data, room),
             tirx.DeclBuffer(launch),
+            *(tirx.BufferStore(launch, tirx.const(0, "int64"), [at]) for at in range(len(fields))),
+            tirx.Evaluate(tirx.Call("int32", "tirx.tvm_call_packed", asked)),
         ]
         return before, {field: ir.cast(launch[at], field.dtype) for at, field in enumerate(fields)}
 

@@ -35,8 +35,8 @@ class Node:
     def set(self, build, fields):
         self.next = build[0], fields
 
-    def acquire(self, launch, caller):
-        return self.now[1] and caller.recorded(self.now[1])
+    def fields(self, *launch):
+        return self.now[1]
 
 
 class Graph:

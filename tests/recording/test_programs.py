@@ -243,7 +243,8 @@ def bare_executable(device):
     kernel, out = build(counting(), device), ints([0] * 4, device)
     kernel(out)
     if device == "cpu":
-        kernel.adapter.executable = tvm.runtime.Executable(None)
+        kernel.adapter.rt_mod = object()
+        kernel.adapter.executable = tvm.runtime.Executable(kernel.adapter.rt_mod)
         kernel.adapter.executable._jitted_mod = SimpleNamespace(main=kernel.adapter.cython_wrapper.forward)
     return kernel, kernel.adapter.executable, [out] if device == "cpu" else out, out
 

@@ -13,7 +13,9 @@ import tl_trace
 from tests.kernels import build, counting, ints
 from tests.passes.lowering import lower, since, twin
 from tl_trace.passes.source_diff import differences
+from tl_trace.passes.twin_config import TwinConfig
 from tl_trace.twins import compiled_kernels
+from tl_trace.twins.twin_compiler import executable_of
 
 TUNED = """
 import tilelang, tilelang.language as T
@@ -98,3 +100,11 @@ def test_a_fork_in_the_middle_of_a_build_leaves_no_lock_held():
         if (child := os.fork()) == 0:
             os._exit(compiled.lock.locked() or compiled_kernels._lock.locked())
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_cuda_twins_host_stub_links_once_and_its_executables_are_known():
+    func = TwinConfig("markers").applied_to(counting(5, 3))
+    adapter = tilelang.JITKernel(func, target={"kind": "cuda", "arch": "sm_90a"}, execution_backend="tvm_ffi").adapter
+    compiled = compiled_kernels.of_adapter(adapter)
+    assert compiled_kernels.of_executable(adapter.get_exportable_executable()) is compiled is not None
+    assert executable_of(adapter).main is executable_of(adapter).main

@@ -58,7 +58,7 @@ class LaunchFields(NamedTuple):
 
 LAUNCH_FIELDS = LaunchFields._fields
 ADDRESSES = ("records", "timer", "wanted", "positions")  # the fields of 64 bits; the others have 32
-ACQUIRE = "tl_trace.acquire"  # gives the address of those fields: (kernel, grid x, y, z, *scalars)
+ACQUIRE = "tl_trace.acquire"  # fills those fields in, which start as 0: (their address, kernel, grid x, y, z, *scalars)
 
 # A position is 2 * (probe + 1), plus 1 inside it; or one of these.
 STARTED, FINISHED = 0, 1

@@ -4,50 +4,28 @@ import ctypes
 import struct
 import threading
 import traceback
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
 
 from tl_trace.data.notes.recording import LaunchUnrecorded
-from tl_trace.data.record_format import ACQUIRE, LAUNCH_FIELDS, LaunchFields
+from tl_trace.data.record_format import ACQUIRE, LAUNCH_FIELDS
 from tl_trace.twins.builder import Acquire
 
 _FIELDS = struct.Struct(f"{len(LAUNCH_FIELDS)}q")
-_TIMER = LAUNCH_FIELDS.index("timer")
+_TIMER = 8 * LAUNCH_FIELDS.index("timer")
+_fields_at, _field_at = (ctypes.c_char * _FIELDS.size).from_address, ctypes.c_int64.from_address
 
 
-class _Fields:
-    """A `LaunchFields` that a host stub can read."""
-
-    def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_FIELDS.pack(*LaunchFields()), _FIELDS.size)
-        self.address, self.values = ctypes.addressof(self._buffer), memoryview(self._buffer).cast("B").cast("q")
-
-
-_NO_RECORDING = _Fields()
-
-
+@dataclass(slots=True)
 class Caller:
-    """What a thread's call of a twin and its host stub tell each other."""
+    """What a thread's call of a twin tells the host stub's callback."""
 
-    __slots__ = "function", "twin", "keep", "interruption", "_timed", "_recorded"
-
-    def __init__(self) -> None:
-        self.function: Any = None  # the `TracedFunction` whose call is under way
-        self.twin, self.keep = 0, False  # which twin that runs, and whether its launches may keep records
-        self.interruption: BaseException | None = None  # what a signal's handler raised, until the call is over
-        self._timed, self._recorded = _Fields(), _Fields()
-
-    def only_timed(self, timer: int) -> int:
-        """The address of fields that give a launch a timer and no records."""
-        timed = self._timed
-        timed.values[_TIMER] = timer
-        return timed.address
-
-    def recorded(self, fields: Sequence[int]) -> int:
-        _FIELDS.pack_into(self._recorded.values, 0, *fields)
-        return self._recorded.address
+    function: Any = None  # the `TracedFunction` whose call is under way
+    twin: int = 0
+    keep: bool = False  # whether its launches may keep records
+    interruption: BaseException | None = None  # what a signal's handler raised, until the call is over
 
 
 class _Thread(threading.local):
@@ -59,18 +37,20 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def acquire(*launch: int) -> int:
-    """The address of a launch's `LaunchFields`. It is given the kernel's index, its grid and its scalars."""
+def acquire(address: int, *launch: int) -> None:
+    """Fills in the `LaunchFields` at an address. `launch` is the kernel's index, its grid and its scalars."""
     caller = this_thread.caller
     try:
-        if caller.function is not None and (address := caller.function.acquire(launch, caller)):
-            return address
+        given = caller.function and caller.function.fields(launch, caller.twin, caller.keep)
+        if type(given) is int:
+            _field_at(address + _TIMER).value = given
+        elif given:
+            _FIELDS.pack_into(_fields_at(address), 0, *given)
     except BaseException as error:  # the launch goes ahead, and records nothing
         if _is_from_a_handler(error):
             caller.interruption = error
         elif caller.function is not None:
             caller.function.notes[LaunchUnrecorded(str(error))] = None
-    return _NO_RECORDING.address
 
 
 def _is_from_a_handler(error: BaseException) -> bool:
@@ -82,14 +62,8 @@ def _is_from_a_handler(error: BaseException) -> bool:
     return not isinstance(error, Exception)
 
 
-def _acquire_from_c(arguments: Any, count: int) -> int:
-    """It answers in the first argument too, since what an interrupted callback returns is undefined."""
-    arguments[0] = address = acquire(*arguments[:count])
-    return address
-
-
 tvm_ffi.register_global_func(ACQUIRE, acquire, override=True)
-ACQUIRE_FROM_C = Acquire(_acquire_from_c)
+ACQUIRE_FROM_C = Acquire(lambda arguments, count: acquire(*arguments[:count]))
 # A handler can also raise as `acquire` is entered. The exception then crosses the host stub by its name and message.
 tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 tvm_ffi.register_error("SystemExit", SystemExit)

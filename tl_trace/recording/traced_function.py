@@ -1,6 +1,6 @@
 """A compiled function as one capture sees it: which twin each call goes to, and what its kernels are told.
 
-`launch` and `acquire` run at every launch, so they do little and never wait for the GPU.
+`launch` and `fields` run at every launch, so they do little and never wait for the GPU.
 """
 
 import threading
@@ -18,7 +18,7 @@ from tl_trace.data.launch_times import cost_of, distortion
 from tl_trace.data.notes import recording as notes
 from tl_trace.data.notes.note import Note
 from tl_trace.recording import graph_capture
-from tl_trace.recording.acquire import ACQUIRE_FROM_C, Caller, exit_code, this_thread
+from tl_trace.recording.acquire import ACQUIRE_FROM_C, exit_code, this_thread
 from tl_trace.recording.hang_positions import PositionTables
 from tl_trace.recording.launch_timers import LaunchTimers
 from tl_trace.recording.traced_kernel import MOST_SHAPES, TracedKernel
@@ -203,30 +203,30 @@ class TracedFunction:
             self._unloaded = list(self.entries)
         self.schedule, self.twins = self.session.schedule_for(twins), twins
 
-    def acquire(self, launch: tuple[int, ...], caller: Caller) -> int:
-        """The address of the `LaunchFields` for a launch that is about to be queued, or 0 if it is not to record."""
+    def fields(self, launch: tuple[int, ...], twin: int, keep: bool) -> list[int] | int | None:
+        """The `LaunchFields` of a launch that is about to be queued, or only its timer if it needs no more."""
         session, device = self.session, self._device()
         stream = device.stream()
         if stream and device.is_capturing(stream):
             if not graph_capture.add_node(self.compiled, self.twins, launch[0], launch[1:], stream):
                 self.notes[notes.ForeignGraph()] = None
-            return 0
+            return None
         with session.lock:
             if session.closed or not (seen := self._seen.get((launch, device)) or self._see(launch, device)):
-                return 0
+                return None
             kernel, shape, timers = seen
-            number, index, twin = session.launch_count, kernel.launch_count, caller.twin
+            number, index = session.launch_count, kernel.launch_count
             session.launch_count, kernel.launch_count = number + 1, index + 1
             if not self.scheduled:
                 kernel.count_in_call(self._calls)
-            keep = caller.keep and (self.scheduled or kernel.is_chosen(index))
+            keep = keep and (self.scheduled or kernel.is_chosen(index))
             if not (keep or self._watching):
-                return caller.only_timed(timers.take(stream, kernel.number, index, twin, shape, None))
+                return timers.take(stream, kernel.number, index, twin, shape, None)
             launch_id, sizes = session.launch_id(number), launch[1:]
             kept = kernel.place(twin, sizes, index, number, launch_id, device, stream) if keep else None
             timer = timers.take(stream, kernel.number, index, twin, shape, kept)
             positions = kernel.positions.address(device, stream, sizes[:3]) if kernel.positions else 0
-            return caller.recorded(kernel.fields(twin, kept, launch_id, timer, positions))
+            return kernel.fields(twin, kept, launch_id, timer, positions)
 
     def _see(self, launch: tuple[int, ...], device: devices.Device) -> tuple[TracedKernel, int, LaunchTimers] | None:
         kernel, shape = self.kernels.get(launch[0]), launch[1:]

@@ -27,7 +27,7 @@ from tl_trace.twins.twin_compiler import TwinCompiler, executable_of, reason_for
 
 BACKENDS = {"cuda": "tvm_ffi", "hip": "tvm_ffi", "cpu": "cython"}
 _PTXAS = re.compile(rb"Cuda compilation tools, release [\w., ]+")  # as a cubin names it
-Acquire = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
+Acquire = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
 
 
 @dataclass(eq=False)

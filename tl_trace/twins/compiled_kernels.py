@@ -108,11 +108,12 @@ def of_adapter(adapter: Any) -> CompiledFunction | None:
 
 
 def of_executable(executable: Any) -> CompiledFunction | None:
+    """An adapter holds one from the disk cache. Others are known by their module: 0.1.12 has one for each device."""
+    name, held = (
+        ("rt_mod", executable.mod) if isinstance(executable, tvm.runtime.Executable) else ("executable", executable)
+    )
     with _lock:
-        owners = (
-            each for adapter, each in _compiled_functions.items() if vars(adapter).get("executable") is executable
-        )
-        return next(owners, None)
+        return next((each for adapter, each in _compiled_functions.items() if vars(adapter).get(name) is held), None)
 
 
 def remember(kernel: Any, adapter: Any) -> None:

@@ -158,7 +158,7 @@ def executable_of(adapter: Any) -> Any:
     """A GPU build's host module, which takes a run of the C compiler the first time."""
     if not hasattr(adapter, "get_exportable_executable"):
         return None
-    executable = adapter.get_exportable_executable()
+    executable = adapter.executable = adapter.get_exportable_executable()  # 0.1.12 would make a new one each time
     return executable.jit() if hasattr(type(executable), "jit") else executable
 
 

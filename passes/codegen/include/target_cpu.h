@@ -43,13 +43,13 @@ __TLT_FUNCTION void __tlt_warp_sync() {}
 
 // This target has no packed calls. The host sets this pointer to a function that does the same.
 extern "C" {
-__attribute__((visibility("default"))) long long (*__tlt_acquire)(long long* arguments, long long count) = 0;
+__attribute__((visibility("default"))) void (*__tlt_acquire)(long long* arguments, long long count) = 0;
 }
-// It leaves the fields' address in the first argument. Its return value is undefined if a signal's handler raises in it.
-template <typename Launch, typename... Numbers> __TLT_FUNCTION Launch __tlt_call_acquire(long long kernel, Numbers... numbers) {
-  long long arguments[] = {kernel, numbers...};
+template <typename Launch, typename... Numbers> __TLT_FUNCTION Launch __tlt_call_acquire(Numbers... numbers) {
+  Launch launch{};
+  long long arguments[] = {(long long)&launch, numbers...};
   if (__tlt_acquire) __tlt_acquire(arguments, 1 + sizeof...(numbers));
-  return arguments[0] == kernel ? Launch{} : *(const Launch*)arguments[0];
+  return launch;
 }
 #define __tlt_ask(...) __tlt_l = __tlt_call_acquire<__tlt_launch>(__VA_ARGS__)
 
