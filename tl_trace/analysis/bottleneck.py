@@ -18,6 +18,7 @@ SLIGHT = 0.03  # a step that is likely to save less is not given, nor one that i
 BEHIND = 4  # times less likely to than the first
 DECISIVE = 0.06  # of the time that the first step is likely to save: then what it mends is the limit
 _FAR = 0.05  # of every peak
+_AT_ROOF = 0.8  # of a peak: below that, tuning is still worth a word
 
 # From which share of a unit's peak on that unit is the limit, the limit's name, and what is left to do.
 _ROOFS: dict[Unit, tuple[float, str, str]] = {
@@ -57,11 +58,12 @@ def verdict_of(evidence: Evidence) -> Verdict:
     if account.coverage < RECORDED:
         leads = [lead for lead in leads if lead is grid]
     if roof := _roof(peaks):
-        least = IDLE if peaks and getattr(peaks.rate(roof), "at_most", False) else DECISIVE  # no peak caps those
+        least = SLIGHT if peaks and peaks.share(roof) < _AT_ROOF else DECISIVE
+        least = IDLE if peaks and getattr(peaks.rate(roof), "at_most", False) else least  # no peak caps those
         leads = [lead for lead in leads if lead.expected >= least and lead.step.kind not in ("range", "occupancy")]
     first = next(iter(leads), None)
     if roof and (first is None or first.expected < IDLE):
-        found = _at_roof(peaks, roof, leads[:STEPS])
+        found = _at_roof(evidence, roof, bool(leads))
     elif first and _decides(first, first is grid, inside, peaks):
         found = BlockLimit(first.limit, first.headline + _distance(peaks), first.step.evidence)
     else:
@@ -123,19 +125,17 @@ def _roof(peaks: Peaks | None) -> Unit | None:
     return None
 
 
-def _at_roof(peaks: Peaks | None, unit: Unit, leads: list[Lead]) -> BlockLimit:
+def _at_roof(evidence: Evidence, unit: Unit, has_steps: bool) -> BlockLimit:
+    peaks, (_, limit, remedy) = evidence.peaks, _ROOFS[unit]
     assert peaks
-    _, limit, remedy = _ROOFS[unit]
-    share, most = (
-        f"{percent(peaks.share(unit))} of {UNIT_WORDS[unit]}",
-        max((each.step.gain for each in leads), default=0),
-    )
-    only = f"{'only' if peaks.share(unit) >= 0.8 else 'little but'} {remedy} will help"
-    only = f"tuning can give up to {percent(most)}, and then only {remedy} will help" if most else only
-    if unit == "dram" and peaks.may_be_cached:
-        return BlockLimit(limit, f"As fast as {share}", f"L2 may hold much of its data; {only}")
+    share, only = f"{percent(peaks.share(unit))} of {UNIT_WORDS[unit]}", f"only {remedy} will help"
     if getattr(peaks.rate(unit), "at_most", False):
+        only = f"little but {remedy} will help"
+        if unit == "dram" and peaks.may_be_cached:
+            return BlockLimit(limit, f"As fast as {share}", f"L2 may hold much of its data; {only}")
         return BlockLimit(limit, f"At up to {share}", f"its work depends on data, and if it does all of that, {only}")
+    if has_steps or peaks.share(unit) < _AT_ROOF:
+        only = f"tuning can give up to {percent(evidence.headroom)}, and then {only}"
     return BlockLimit(limit, f"At {share}", only)
 
 

@@ -12,13 +12,14 @@ from tl_trace.data.formatting import counted, duration, percent, place, quoted
 from tl_trace.data.machine_code import Resources
 from tl_trace.data.model import Run
 from tl_trace.data.notes.recording import LaunchesThinned
+from tl_trace.data.notes.twins import MissingBarrier
 from tl_trace.report import closeups, text_charts, verdict_section
 from tl_trace.report.document import Cell, Grid, Heading, Part, say
 from tl_trace.report.range_tables import SLIGHT, RangeTables
 from tl_trace.report.to_terminal import height
 
 SCREEN_LINES, SCREEN_WIDTH = 39, 100  # an empty line goes before each kernel
-_FEWEST_ROWS, _MOST_WRITERS = 7, 4
+_FEWEST_ROWS, _MOST_WRITERS, _MOST_NOTES = 7, 4, 3
 _EVENTS_NS = 6000  # the most that two CUDA events add to a launch
 _WAITS_FOR = {"data": "its loads", "cp.async": "its loads", "store": "its stores"}
 _WAITS_FOR |= {scope: f"the {scope}" for scope in ("block", "cluster", "grid")}
@@ -57,11 +58,12 @@ class KernelOutline:
         """The table of ranges takes the lines that are left. Where those are too few, the least telling parts go."""
         # The table's heading says what it rests on.
         thinned = {note.text for note in self.kernel.note_records if note.kind == LaunchesThinned.kind}
-        notes = [note for note in self.notes() if note not in thinned]
+        races = {note.text for note in self.kernel.note_records if note.kind == MissingBarrier.kind}
+        notes = sorted((note for note in self.notes() if note not in thinned), key=lambda note: note not in races)
         drawn = list(self._timeline(self.analysis.timeline, _MOST_WRITERS))
         facts = [say(f"{self.launch()}; {self.tracing(full=False)}", "dim")]
         table = [Heading("Where the time goes", 3, self.basis()), *self.tables.counted_over(self.analysis.roles)]
-        for shown, timeline in [(len(notes), drawn), (2, drawn), (2, []), (1, []), (0, [])]:
+        for shown, timeline in [(_MOST_NOTES, drawn), (2, drawn), (2, []), (1, []), (0, [])]:
             warnings = [say(note, "yellow") for note in notes[:shown]]
             warnings += [say(f"--full has {counted(len(notes) - shown, 'more note')}.", "yellow")] * (
                 len(notes) > shown

@@ -32,8 +32,8 @@ def timeline(drawn: Timeline, width: int) -> Drawing:
     """A row per writer. Work is `[name===`, a wait is dots, and time in no range is blank.
 
     Work that is too short for a name is `=`, or `|` for a load."""
-    roles = [row.role for row in drawn.rows]
-    labels = [printable(row.role) + (f" w{row.warp}" if roles.count(row.role) > 1 else "") for row in drawn.rows]
+    roles = [printable(row.role).partition(" (warp")[0] for row in drawn.rows]
+    labels = [role + f" w{row.warp}" * (roles.count(role) > 1) for role, row in zip(roles, drawn.rows, strict=True)]
     margin = min(max(map(cell_len, labels)), width // 4)
     cells = width - margin - 1
     lines = [
