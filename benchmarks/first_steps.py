@@ -12,14 +12,25 @@ class FirstStep:
     script: dict[str, str] = field(default_factory=dict)  # what to replace in the example's file
     call: dict[str, str] = field(default_factory=dict)  # ... and in the call of its case
     setup: dict[str, str] = field(default_factory=dict)  # ... and in the file, before the step as well as after it
+    scale: float = 1.0  # of the inputs, where a recurrence would overflow
 
 
 _WIDER = {"script": {"threads=128": "threads=256"}, "call": {"block_N=128": "block_N=256"}}
 _DELTA_H = Case(
     "gdn/example_chunk_delta_h.py",
-    "tilelang_chunk_gated_delta_rule_fwd_h(1, 32768, 32, 128, 128, *[T.bfloat16] * 2, *[T.float32] * 3, 64,"
+    "tilelang_chunk_gated_delta_rule_fwd_h(1, 16384, 32, 128, 128, *[T.bfloat16] * 2, *[T.float32] * 3, 64,"
     " True, False, True, True, block_DK=32, block_DV=32, threads=128, num_stages=2)",
 )
+_GATES_FIRST = {
+    "            T.use_swizzle(10)\n": """            T.use_swizzle(10)
+            G_all = T.alloc_shared((S,), dtype=gate_dtype)
+            for i in T.Parallel(S):
+                G_all[i] = G[bb, i, bh]
+""",
+    "G[bb, (i_s + 1) * block_S - 1, bh]": "G_all[(i_s + 1) * block_S - 1]",
+    "G[bb, i_s * block_S + i_s2, bh]": "G_all[i_s * block_S + i_s2]",
+}
+_NORM_BODY = "            X_smem = T.alloc_shared((blk_m, D), in_dtype)\n            G_smem"
 
 FOLLOWED = {
     "attention_step": FirstStep(
@@ -35,6 +46,10 @@ FOLLOWED = {
         {"@tilelang.jit": '@tilelang.jit(pass_configs={"tl.disable_thread_storage_sync": True})'},
     ),
     "gemv_reducer_step": FirstStep("small_grid", CASES["gemv_reducer"], call={"block_M=128": "block_M=16"}),
-    "layer_norm_step": FirstStep("occupancy", CASES["layer_norm"], call={"8192": "8192, threads=512"}),
-    "delta_h_step": FirstStep("overlap", _DELTA_H, call={"block_DV=32": "block_DV=16"}),
+    "layer_norm_step": FirstStep(
+        "occupancy",
+        CASES["layer_norm"],
+        script={_NORM_BODY: f"            T.annotate_min_blocks_per_sm(3)\n{_NORM_BODY}"},
+    ),
+    "delta_h_step": FirstStep("producer_load", _DELTA_H, _GATES_FIRST, scale=0.01),
 }

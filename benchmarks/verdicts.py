@@ -74,7 +74,9 @@ def example(examples, step, edit, traced):
     """The kernel of a case, before or after a step, and a function that makes its arguments."""
     case = replace(step.case, call=edited(step.case.call, step.call)) if edit else step.case
     request, kernel = request_of(examples, case, step.setup | (step.script if edit else {}), traced)
-    return kernel, partial(inputs_for, request, case, "cuda")
+    return kernel, lambda: [
+        each * step.scale if step.scale != 1 else each for each in inputs_for(request, case, "cuda")
+    ]
 
 
 def planted(func, traced):

@@ -45,6 +45,20 @@ def test_slower_loads_show_as_the_wait_for_their_data():
     assert ranges(changes)["producer / wait for room in As"].follows == "consumer / wait for As"
 
 
+def test_a_change_that_a_producers_slack_takes_up_is_not_the_cause():
+    def side(copy, data, issue, done):
+        sites = [Site("producer", "copy", op="load"), Site("producer", "room", "wait", "space")]
+        sites += [Site("consumer", "data", "wait", "data", waits_for=("producer",))]
+        sites += [Site("consumer", kind, kind, "mma", file="k.py", line=3) for kind in ("range", "wait")]
+        life = data + issue + done
+        spans = [[(0, 0, copy), (1, copy, life - copy)], [(2, 0, data), (3, data, issue), (4, data + issue, done)]]
+        roles = list(enumerate(["producer", "consumer"]))
+        return Trace(build(sites, [Writer(n, 0, role, life, spans[at], at) for n in range(6) for at, role in roles]))
+
+    changes = compare(side(40_000, 30_000, 30_000, 90_000), side(10_000, 20_000, 50_000, 70_000))
+    assert changes.kernels[0].cause.title == "consumer / data" and ranges(changes)["producer / copy"].harmless
+
+
 def test_a_gain_is_placed_too():
     changes = compare(run(1), run(2, mma=9000))
     assert (changes.verdict, changes.kernels[0].status, changes.kernels[0].cause.status) == ("pass", "faster", "faster")

@@ -280,7 +280,8 @@ def test_every_field_of_the_json_is_documented():
             seen.add(hint)
             hints += get_type_hints(hint).values()
         hints += get_args(hint)
-    assert [(kind.__name__, f.name) for kind in seen for f in fields(kind) if f"`{f.name}`" not in page] == []
+    missing = [(kind.__name__, f.name) for kind in seen for f in fields(kind) if f"`{f.name}`" not in page]
+    assert missing == [("SampledRole", "in_twins")]  # which the JSON leaves out
 
 
 def test_slight_automatic_ranges_share_a_row_and_the_users_do_not():

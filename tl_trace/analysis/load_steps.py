@@ -66,14 +66,14 @@ def _stages(evidence: Evidence, late: list[Spent]) -> Iterator[Lead]:
     why = f"{worker.who} spends {percent(_waiting(evidence, late))} of its time in waits for loads"
     why += f" ({percent(lost)} in long ones)" * (_waiting(evidence, late) > lost + 0.03)
     why += f", most in {quoted(late[0].name)}"
-    action = "Use more stages" + ", with a shorter tile along the loop so that they fit" * (not _has_room(evidence))
+    action = "Use more stages" + ", with a shorter tile along the loop so that they fit" * (not _fitting(evidence))
     if evidence.accounts[0] is worker:
         gain, likely = _waiting(evidence, late) + _in_loop_barriers(evidence), 1.0
     else:  # the producer is too busy to run far ahead
         room = [part for one in evidence.accounts for part in one.parts if part.site.op == "space"]
         gain, likely = evidence.unblocked(room or late, _waiting(evidence, late)), 0.3
     stages = _stages_of(evidence)
-    likely *= _HELPS.get(stages, 0.2) / evidence.resident**0.5
+    likely *= _HELPS.get(stages, 0.2) * _help_beside_others(evidence)
     if (steps := evidence.main_loop[0] / evidence.gpu.blocks) > 1:  # a block's first loads are late with any number
         likely *= max(0, 1 - stages / steps)
     step = evidence.step("stages", action, why, site, gain)
@@ -89,12 +89,19 @@ def _stages_of(evidence: Evidence) -> int:
     return max(1, *rings, 1 + max(groups) // len(groups) if groups else 1)
 
 
-def _has_room(evidence: Evidence) -> bool:
-    """Whether shared memory would hold one more copy of what the main loop loads."""
+def _fitting(evidence: Evidence) -> int:
+    """How many of an SM's blocks shared memory would still hold with one more copy of what the main loop loads."""
     hardware, compiler = evidence.run.hardware, evidence.compiler
     if not hardware or not compiler or compiler.shared_bytes is None:
-        return True
-    return compiler.shared_bytes + evidence.main_loop[1] + 1024 <= hardware.shared_bytes_per_sm
+        return evidence.resident
+    return min(
+        evidence.resident, int(hardware.shared_bytes_per_sm // (compiler.shared_bytes + evidence.main_loop[1] + 1024))
+    )
+
+
+def _help_beside_others(evidence: Evidence) -> float:
+    """An estimate. Blocks on one SM already hide each other's loads, and a stage that drives one out gives little."""
+    return (0.3 if 0 < _fitting(evidence) < evidence.resident else 1) / evidence.resident**0.5
 
 
 def _exposed_load(evidence: Evidence) -> Iterator[Lead]:
@@ -120,4 +127,9 @@ def _exposed_load(evidence: Evidence) -> Iterator[Lead]:
         action = "Pipeline the loop, with T.Pipelined(..., num_stages=3)"
         between = share_of(worker.where(lambda part: part.site.op == "loop"))  # the copies' addresses
         step = evidence.step("stages", action, why, site, gain + _in_loop_barriers(evidence) + between)
-        yield Lead(step, 0.85 * likely * min(gain, step.gain), "loads", "Held up where it loads")
+        yield Lead(
+            step,
+            0.85 * likely * _help_beside_others(evidence) * min(gain, step.gain),
+            "loads",
+            "Held up where it loads",
+        )

@@ -74,7 +74,7 @@ class Peaks:
     requested_bytes: float | None  # by all blocks, to and from global memory
     least_dram_bytes: float | None  # that must have crossed, if L2 held all that it can; the rate counts each byte once
     most_dram_bytes: float | None
-    rates: tuple[Rate, ...]  # the nearest to its peak first, but for shared memory, whose count is an estimate
+    rates: tuple[Rate, ...]  # the nearest to its peak first, but for shared memory, which never decides
     uncounted: tuple[str, ...]  # why some work is missing
 
     def rate(self, unit: Unit) -> Rate | None:

@@ -188,7 +188,7 @@ def _split(samples: Share, site: Site, usual: str) -> dict[str, float]:
         rest = "mma" if rest == "compute" else rest
     shares = defaultdict[str, float](float)
     for reason, part in samples.reasons:
-        shares[by_reason.get(reason, rest)] += samples.share * part
+        shares[by_reason.get(reason, rest)] += float(samples.share * part)
     return shares
 
 

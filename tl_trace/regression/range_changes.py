@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tl_trace.data.model import Kind
+from tl_trace.data.model import Kind, Op
 from tl_trace.regression.intervals import MIN_RANGE_LAUNCHES, Interval, difference
 from tl_trace.regression.measures import RangeMeasures
 from tl_trace.regression.range_parts import RangeParts
 
 RangeStatus = Literal["slower", "faster", "waits longer", "waits less", "added", "removed", "same", "unsure"]
 BARRIERS = ("mbarrier", "block", "cluster", "grid")  # waits that any work can hold up
+_AHEAD = 0.25  # of a role's time in waits for room: then it runs ahead of the role that it feeds
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class RangeChange:
     new_ns: float
     change_ns: Interval
     follows: str = ""  # the range whose change this one only waits for
+    op: Op = ""
+    harmless: bool = False  # its role runs ahead on both sides, and its waits for room took up the change
 
     @property
     def name(self) -> str:
@@ -62,25 +65,40 @@ def range_changes(before: RangeParts, after: RangeParts, noise_floor: float, alp
         else:
             status = "slower" if change.value > 0 else "faster"
         source = range_.source or before.ranges.get(key, range_).source
-        changes.append(
-            (range_, RangeChange(range_.role, range_.path, range_.kind, source, status, was.mean, now.mean, change))
-        )
+        found = RangeChange(range_.role, range_.path, range_.kind, source, status, was.mean, now.mean, change)
+        changes.append((range_, replace(found, op=range_.op)))
+    changes = [(range_, replace(change, harmless=_taken_up(change, changes))) for range_, change in changes]
     explained = [_explain(range_, change, changes) for range_, change in changes]
     return sorted(explained, key=lambda change: -abs(change.change_ns.value))
 
 
 def cause(changes: list[RangeChange], direction: float) -> RangeChange | None:
     """The range that did most to move the kernel's time that way, of those that do not only follow another."""
-    movers = [change for change in changes if _moved(change, direction) and not change.follows]
+    movers = [change for change in changes if _moved(change, direction) and not (change.follows or change.harmless)]
     gains = {change: _net(change, changes) * math.copysign(1, direction) for change in movers}
     return max(
         (change for change in movers if gains[change] > change.change_ns.margin), key=gains.__getitem__, default=None
     )
 
 
+def _taken_up(change: RangeChange, changes: _Changes) -> bool:
+    role = [other for range_, other in changes if other.role == change.role and not range_.crossing]
+    room, value = [other for other in role if other.op == "space"], change.change_ns.value
+    if change.kind != "range" or not room or not _moved(change, value):
+        return False
+    ahead = sum(each.base_ns for each in room) >= _AHEAD * sum(each.base_ns for each in role)
+    ahead &= sum(each.new_ns for each in room) >= _AHEAD * sum(each.new_ns for each in role)
+    return ahead and sum(each.change_ns.value for each in room) / value <= -0.5
+
+
 def _net(change: RangeChange, changes: list[RangeChange]) -> float:
-    """A range that came or went may only be a new name for time that other ranges, or its parent, had before."""
+    """A range that came or went may only be a new name for time that other ranges, or its parent, had before.
+
+    Time also moves between an MMA's issue and the wait for it."""
     value, one_sided = change.change_ns.value, ("added", "removed")
+    if change.op == "mma" and change.source and change.status not in one_sided:
+        same = (each for each in changes if (each.role, each.op, each.source) == (change.role, "mma", change.source))
+        return min(value, sum(each.change_ns.value for each in same), key=lambda net: net / value)
     if change.status not in one_sided:
         return value
     role = [other for other in changes if other.role == change.role]
@@ -102,7 +120,7 @@ def _explain(range_: RangeMeasures, change: RangeChange, changes: _Changes) -> R
         return change
     by_role: dict[str, list[RangeChange]] = {}
     for other, its in changes:
-        if _moved(its, direction) and _holds_up(other, range_):
+        if _moved(its, direction) and not its.harmless and _holds_up(other, range_):
             by_role.setdefault(other.role, []).append(its)
     leaders = max(by_role.values(), key=_size, default=[])
     if _size(leaders) < abs(direction) / 2:

@@ -149,7 +149,7 @@ def _row(range_: RangeChange, time: Measure) -> tuple[str, ...]:
         "-" if range_.status == "removed" else duration(range_.new_ns),
         _signed(range_.change_ns.value),
         _share(range_.change_ns, time),
-        range_.status + (f", follows {range_.follows}" if range_.follows else ""),
+        range_.status + (f", follows {range_.follows}" if range_.follows else ", harmless" * range_.harmless),
     )
 
 

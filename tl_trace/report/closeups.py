@@ -41,7 +41,7 @@ def source(kernel: KernelReport) -> Iterator[Part]:
         )
         margin += f" {why:{max(map(len, reasons))}}" if sampled else ""
         code = line.text[indent:].rstrip().expandtabs(4)
-        drawn.append(text(margin, "bold red" * hot) + text(f" {line.line or '?':>4} ", "dim") + text(code))
+        drawn.append(text(margin, "bold red" if hot else "") + text(f" {line.line or '?':>4} ", "dim") + text(code))
     yield Drawing(drawn)
     if not any(line.text for line in lines):
         yield say("This trace carries no source text for the kernel.", "yellow")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tl_trace.analysis.ranks import slowest_of
+from tl_trace.analysis.sample_shares import SampledRole
 from tl_trace.analysis.trace_report import KernelReport, TraceReport
 from tl_trace.data.notes.note import Note
 from tl_trace.data.typed_json import to_json
@@ -15,7 +16,13 @@ _LONGEST_TEXT = 240  # characters of a name or a sentence in the brief form
 
 def report_json(traces: Sequence[TraceReport], brief: bool = False) -> str:
     page = {"schema": SCHEMA, "traces": list(map(_brief, traces)) if brief else traces, "slowest": slowest_of(traces)}
-    return json.dumps(page, default=lambda value: str(value) if isinstance(value, Note) else to_json(value)) + "\n"
+    return json.dumps(page, default=_plain) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, SampledRole):
+        return {name: own for name, own in to_json(value).items() if name != "in_twins"}  # `ranges` says as much
+    return str(value) if isinstance(value, Note) else to_json(value)
 
 
 def _brief(trace: TraceReport) -> dict[str, Any]:

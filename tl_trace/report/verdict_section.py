@@ -53,7 +53,7 @@ def _rate(found: Peaks, one: Rate, full: bool) -> str:
     if one.unit == "arithmetic":
         return f"arithmetic{share}" + f" ({rate((found.flops or 0) / found.ns * 1e9, 'FLOP')})" * bool(found.flops)
     if one.unit != "dram":
-        name, unit = ("shared memory, by estimate,", "B") if one.unit == "shared" else ("exponentials", "exp")
+        name, unit = ("shared memory", "B") if one.unit == "shared" else ("exponentials", "exp")
         return f"{name}{share} ({rate(one.per_second, unit)})"
     facts = [rate(one.per_second, "B") + ", which L2 may serve" * found.may_be_cached]
     share = "" if (one.share or 0) > 1 else share
