@@ -37,7 +37,7 @@ def test_an_unedited_script_and_todays_lines_from_a_warm_cache(tmp_path):
 
     code, builds, lines = run(KERNEL)
     assert (code, lines) == (0, {6}) and builds >= 2
-    assert run(KERNEL + "raise KeyboardInterrupt") == (130, 0, {6})
+    assert run(KERNEL + "raise KeyboardInterrupt") == (-2, 0, {6})
     assert run("\n\n" + KERNEL + "1 / 0") == (1, builds - 1, {8})
 
 

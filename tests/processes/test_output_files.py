@@ -92,9 +92,18 @@ def test_a_run_clears_away_only_its_own_earlier_files():
         saved(earlier, is_worker, own)
     os.rename("a.worker3.tltrace", "a.kept.tltrace")
     trace_file.save(pipeline(), "a.worker9.tltrace")
-    saved(Destination.of("a.tltrace", rank(7)))
     saved(Destination.of("a.tltrace"), is_worker=True)
-    assert names() == ["a.kept", "a.rank7", "a.worker1", "a.worker9"]
+    assert names() == ["a.kept", "a.worker1", "a.worker9"]
+
+
+def test_a_run_under_another_launcher_leaves_nothing_of_the_last():
+    torchrun = Destination.of("a.tltrace")
+    saved(torchrun), [saved(torchrun, True, rank(number, 3)) for number in range(3)]
+    for number in range(2):
+        saved(Destination.of("a.tltrace", rank(number, source="SLURM_PROCID")))
+    assert names() == ["a.rank0", "a.rank1"]
+    saved(Destination.of("a.tltrace"))
+    assert names() == ["a"]
 
 
 def test_a_file_keeps_its_mode_and_a_link_stays_a_link():

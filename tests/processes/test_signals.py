@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.processes.programs import line_with, started
+from tests.scripts import tl_trace_command
 
 HEAD = """\
 import asyncio, ctypes, os, signal, sys, time
@@ -36,6 +37,16 @@ async def main():
     asyncio.get_running_loop().add_signal_handler(SIGTERM, (stop := asyncio.Event()).set)
     ready(); await stop.wait()
 asyncio.run(main()); sys.exit(10)""",
+    "having closed all descriptors": """
+os.closerange(3, 1024)
+logs = [open(f"log{n}", "w") for n in range(20)]; ready(); time.sleep(60)""",
+    "its own handler, having closed all descriptors": """
+os.closerange(3, 1024)
+logs = [open(f"log{n}", "w") for n in range(20)]
+if not os.fork():
+    os._exit(sum(not os.fstat(log.fileno()) for log in logs))
+assert not os.wait()[1]
+signal.signal(SIGTERM, lambda *_: sys.exit(11)); ready(); time.sleep(60)""",
     "ending its children at once": """
 for _ in range(20):
     if not (child := os.fork()):
@@ -61,7 +72,14 @@ def test_it_reports_and_the_exit_status_stands(tmp_path, name, number):
     (tmp_path / "job.py").write_text(HEAD + PROGRAMS[name])
     code, output = ended_by(tmp_path, number, "-m", "tl_trace", "run")
     assert code == ended_by(tmp_path, number)[0]
-    assert output.count("saved") == 1 and "Traceback" not in output
+    assert output.count("saved") == 1 and output.count("Traceback") == output.count("the signal wakeup fd")
+    assert not any(log.read_text() for log in tmp_path.glob("log*"))
+
+
+def test_ctrl_c_ends_it_by_that_signal(tmp_path):
+    (tmp_path / "job.py").write_text("raise KeyboardInterrupt")
+    done = tl_trace_command(tmp_path, "run", "job.py")
+    assert done.returncode == -signal.SIGINT and done.stderr.count("Traceback") == 1 and "saved" in done.stderr
 
 
 def test_a_call_that_keeps_the_gil_does_not_make_a_process_deaf(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 
 import tl_trace
+from tests.processes.programs import line_with, started
 from tests.scripts import python, tl_trace_command
 from tl_trace.storage.run_files import files_of
 
@@ -25,6 +26,7 @@ ENDINGS = """\
 import atexit, concurrent.futures, ctypes, glob, multiprocessing, os, signal, threading, time
 from work import launch
 import tl_trace.processes.saved_session
+from tl_trace.recording.traced_function import TracedFunction
 
 def saved():
     return any(tl_trace.load(path).data.run.process.pid == os.getpid() for path in glob.glob("*.tltrace"))
@@ -50,6 +52,15 @@ def long_run():
     tl_trace.processes.saved_session.SAVE_SECONDS = 0
     kill_once_saved()
 
+def in_a_launch():
+    def signalled(*args):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return choose(*args)
+
+    choose, TracedFunction.choose = TracedFunction.choose, signalled
+    launch(1)
+    open("went on", "w")
+
 def worker(times, ending):
     launch(times)
     ending()
@@ -67,6 +78,7 @@ for times, ending in [
     (13, handled_in_c),
     (14, long_run),
     (15, lambda: os.kill(os.getpid(), signal.SIGKILL)),
+    (0, in_a_launch),
 ]:
     (process := fork.Process(target=worker, args=(times, ending))).start()
     process.join()
@@ -93,11 +105,11 @@ def folder(tmp_path):
 def test_forked_workers_are_saved_however_they_end(folder):
     (folder / "job.py").write_text(ENDINGS)
     done = tl_trace_command(folder, "run", "job.py")
-    assert done.returncode == 0 and "codes [0, 0, 3, -15, -9, -9, -9]" in done.stdout, done.stdout + done.stderr
-    assert counts(folder / "job.tltrace") == [1 + 2 + 4, 10, 11, 12, 13, 14, 16, 17]
-    assert len(list(folder.glob("*.tltrace"))) == 8 and "job.worker7.tltrace" in done.stdout
+    assert done.returncode == 0 and "codes [0, 0, 3, -15, -9, -9, -9, -15]" in done.stdout, done.stdout + done.stderr
+    assert [n for n in counts(folder / "job.tltrace") if n > 1] == [1 + 2 + 4, 10, 11, 12, 13, 14, 16, 17]
+    assert "job.worker7.tltrace" in done.stdout and not (folder / "went on").exists()
     assert done.stderr.count("was killed before it saved") == 1
-    assert tl_trace.load(folder / "job.tltrace").data.run.process.workers == 8
+    assert tl_trace.load(folder / "job.tltrace").data.run.process.workers == 9
 
 
 def test_fresh_interpreters_are_followed_and_one_that_lives_on_is_asked_to_save(folder):
@@ -115,6 +127,39 @@ def test_fresh_interpreters_are_followed_and_one_that_lives_on_is_asked_to_save(
     done = tl_trace_command(folder, "run", "job.py")
     assert done.returncode == 0 and done.stderr.count("tl-trace: saved") == 3, done.stderr
     assert counts(folder / "job.tltrace") == [1, 2, 3] and not (folder / "job.tltrace").exists()
+
+
+def test_a_workers_last_launches_count_and_one_that_cannot_save_is_told_of(folder):
+    (folder / "job.py").write_text(
+        "import os, resource, subprocess, sys, work\n"
+        "late = 'import atexit; atexit.register(lambda: work.launch(5)); import work; work.launch(10)'\n"
+        "subprocess.run([sys.executable, '-c', late])\n"
+        "work.launch(1)\n"
+        "if not os.fork():\n"
+        "    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+        "    work.launch(2), os._exit(0)\n"
+        "os.wait()\n"
+    )
+    done = tl_trace_command(folder, "run", "job.py")
+    assert done.returncode == 2 and f"cannot write {folder}/job.tltrace: File too large" in done.stderr, done.stderr
+    assert counts(folder / "job.tltrace") == [1, 15]
+
+
+def test_a_worker_that_starts_in_a_window_has_its_first_launch_in_it(folder):
+    (folder / "job.py").write_text(
+        "import os, work\n"
+        "work.launch(1), print('\\nready', flush=True), input()\n"
+        "if not os.fork():\n"
+        "    work.launch(3), os._exit(0)\n"
+        "os.wait()\n"
+    )
+    with started(folder, "-m", "tl_trace", "run", "--paused", "job.py") as job:
+        line_with(job, "ready")
+        with started(folder, "-m", "tl_trace", "record", job.pid, "--seconds", 100) as record:
+            line_with(record, "tl-trace: recording")
+            print(file=job.stdin)
+            assert "bump" in record.stdout.read() and record.wait() == 0
+    assert counts(folder / "window.tltrace") == [3]
 
 
 def test_torchrun_as_the_program(folder):

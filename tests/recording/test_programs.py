@@ -274,3 +274,14 @@ def test_an_executable_that_compiled_code_calls_directly(device):
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True), tl_trace.capture() as trace:
         results = [step(out)[0].item() for _ in range(12)]
     assert results == [9] * 12 and trace.data.kernels[0].launch_count == 12
+
+
+def test_an_ending_capture_has_no_new_calls_to_wait_for():
+    kernel, out = build(counting(), "cpu"), ints([0] * 4, "cpu")
+    with recording(session := Session(Options())) as trace:
+        kernel(out)
+        session.close()
+        session.under_way = None  # which a call of a twin would add to
+        kernel(out.zero_())
+        session.under_way = []
+    assert out.tolist() == [8] * 4 and trace.data.kernels[0].launch_count == 1

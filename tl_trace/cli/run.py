@@ -74,4 +74,7 @@ def run(args: argparse.Namespace) -> int:
         lifetime.end()
     if refusals:
         raise refusals[0]
+    if code == script_runner.INTERRUPTED:  # Python then dies of SIGINT, which tells a shell to stop too
+        sys.excepthook = lambda *_: None  # its traceback has been printed
+        raise KeyboardInterrupt
     return code or report.exit_code

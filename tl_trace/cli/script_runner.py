@@ -5,6 +5,7 @@ import importlib.util
 import io
 import os
 import runpy
+import signal
 import sys
 import threading
 import traceback
@@ -15,7 +16,7 @@ from types import ModuleType
 
 from tl_trace.errors import FileError
 
-_INTERRUPTED = 130
+INTERRUPTED = -signal.SIGINT
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")  # their traces are named after the script
 
 
@@ -59,7 +60,7 @@ class Script:
                     break
                 frames = frames.tb_next
             sys.excepthook(type(error), error.with_traceback(frames), frames)
-            return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+            return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
     def _execute(self) -> None:

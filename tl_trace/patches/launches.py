@@ -155,16 +155,17 @@ def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
 
 
 def _launcher(compiled: CompiledFunction) -> Any:
-    for session, _ in _open[-1:]:
-        try:
-            first, session.on_first_launch = session.on_first_launch, None
-            if first is not None:
-                first()
-            return session.launcher(compiled)
-        except Exception as error:  # the user's kernel can still run
-            session.notes[LaunchUnrecorded(str(error))] = None
-            return None
-    return _count_for_parents if _parents else None
+    if not _open:
+        return _count_for_parents if _parents else None
+    session = _open[-1][0]
+    try:
+        first, session.on_first_launch = session.on_first_launch, None
+        if first is not None:
+            first()  # which may open a window
+        return _open[-1][0].launcher(compiled)
+    except Exception as error:  # the user's kernel can still run
+        session.notes[LaunchUnrecorded(str(error))] = None
+        return None
 
 
 def _count_for_parents(untraced: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -266,7 +267,7 @@ def _hand_over(graph: Any) -> None:
 def _replay(original: Any) -> Any:
     def call(graph: Any) -> Any:
         for session, _ in _open[-1:]:
-            if not (session.paused or this_thread.tuning):
+            if not (session.paused or session.closed or this_thread.tuning):
                 return graph_replays.replay(session, graph, original)
         if graph_capture.updated:
             with suppress(DeviceError):  # the replay itself will tell of a fault

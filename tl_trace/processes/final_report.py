@@ -66,14 +66,17 @@ def _with_reasons(data: TraceData | None, folder: RunFolder, destination: Destin
 
 def saved_files(folder: RunFolder, destination: Destination) -> tuple[list[str], bool]:
     """The files that the processes saved, and whether one failed to. Says why, of each that has none."""
-    paths, failed = [], False
+    paths, failed = [], bool(mute := folder.mute_processes())
+    if mute:
+        say(f"{mute} of the processes that launched kernels could not write to {folder.path}")
     for status, alive in folder.statuses():
         progress, who = status.of(destination), f"process {status.pid}"
         paths += [progress.path] * bool(progress.path)
         if progress.problem:
             failed = True
             say(f"{who}: {progress.problem}")
-        elif progress.has_kernels and not progress.path and status.is_worker:
+        elif progress.has_kernels and not progress.path and (status.is_worker or not progress.done):
+            failed |= not status.is_worker
             why = "traced none" if progress.done else "has not saved yet" if alive else "was killed before it saved"
             say(f"{who} launched kernels, but {why}")
     if destination.rank is None:  # workers on other hosts have a folder of their own there

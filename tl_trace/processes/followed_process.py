@@ -49,6 +49,7 @@ class FollowedProcess:
         self._window_opened = self._window_ends = 0.0
         self._launched = self._ended = self._saw_ending = False
         self._publishing, self._ending, self._switching = threading.Lock(), threading.RLock(), threading.RLock()
+        self._said = {""}
         self._signals = SignalWatch(self.save, self._end_by_signal) if report else None
 
     @property
@@ -59,17 +60,22 @@ class FollowedProcess:
     def has_work_to_end(self) -> bool:
         return self._signals is not None
 
+    @property
+    def _sessions(self) -> "list[SavedSession]":
+        """The innermost first."""
+        return [each for each in (self._window, self.run) if each is not None]
+
     def start_session(self) -> None:
         self.run = self._session(self.settings.options, self.destination, self.settings.paused)
         self.run.session.on_first_launch = self._on_first_launch
 
     def save(self) -> None:
-        for each in filter(None, (self._window, self.run)):
+        for each in self._sessions:
             each.save()
 
     def end(self, *notes: Note, hurry: bool = False, hung: TraceData | None = None) -> None:
         if self.has_work_to_end and not hurry and hung is None:
-            for each in filter(None, (self._window, self.run)):
+            for each in self._sessions:
                 each.stop_recording()
         with self._ending:
             if self._ended:
@@ -77,8 +83,7 @@ class FollowedProcess:
             self._ended = True
             try:
                 if hung is not None:
-                    for each in filter(None, [self._window or self.run]):
-                        each.end_with(hung)
+                    self._sessions[0].end_with(hung)
                 else:
                     self._close_window(*notes, hurry=hurry)
                     if self.run is not None and self.has_work_to_end and not self.settings.paused:
@@ -97,7 +102,7 @@ class FollowedProcess:
         if self._signals is not None:
             self._signals.forget()
         self._signals, self._ended = None, True
-        for each in filter(None, (self._window, self.run)):
+        for each in self._sessions:
             each.file.release()
         self.folder.close()
 
@@ -121,12 +126,15 @@ class FollowedProcess:
         assert self.run is not None
         self._launched = True
         self._signals = self._signals or SignalWatch(self.save, self._end_by_signal)
+        self._signals.reopen()
         self._publish()
+        with suppress(OSError):  # which `_publish` has told of
+            self._follow_windows()  # one that is open has this launch too
         start_thread(self._look_after)
         try:
             self.run.start_watching(self._on_hang)
         except TraceError as error:
-            say(f"process {os.getpid()}: {error}")
+            self._say_once(str(error))
 
     @contextmanager
     def _building(self, name: str) -> Iterator[None]:
@@ -143,26 +151,37 @@ class FollowedProcess:
             say(f"process {os.getpid()}: building the traced twin of {name} took {seconds:.1f} s")
 
     def _publish(self) -> None:
-        with self._publishing, suppress(OSError):  # somebody cleaned the temporary folder
+        with self._publishing:
             if self._launched and self.run is not None:
                 window = own.progress if (own := self._window) else self._window_progress
-                self.folder.publish(
-                    ProcessStatus(os.getpid(), self.is_worker, self.run.progress, window, self._saw_ending)
-                )
+                try:
+                    self.folder.publish(
+                        ProcessStatus(os.getpid(), self.is_worker, self.run.progress, window, self._saw_ending)
+                    )
+                except OSError as error:
+                    self._say_once(f"cannot write to {self.folder.path} ({error.strerror}), so the report may lack it")
+                    self._say_once(self.run.progress.problem)
+
+    def _say_once(self, problem: str) -> None:
+        if problem not in self._said:
+            self._said.add(problem)
+            say(f"process {os.getpid()}: {problem}")
 
     def _look_after(self) -> None:
         assert self.run is not None
         while not self._ended:
             try:
-                self._follow_windows()
-                for each in filter(None, (self._window, self.run)):
+                for each in self._sessions:
                     each.keep_up()
+                self._follow_windows()
                 if not self._saw_ending and self.folder.has_flag(ENDING):
                     self.run.save()
                     self._saw_ending = True
                     self._publish()
+            except PermissionError:  # it has become another user, which `_publish` has told of
+                pass
             except Exception:  # the program goes on, and so must its saving
-                say(f"process {os.getpid()}: {traceback.format_exc(limit=-1)}")
+                self._say_once(traceback.format_exc(limit=-1))
             left = self._window_ends - time.monotonic() if self._window else POLL_SECONDS
             time.sleep(min(max(left, 0), POLL_SECONDS))
 

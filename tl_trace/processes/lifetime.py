@@ -1,6 +1,5 @@
 """Ties a `FollowedProcess` to the life of this process: TileLang's import, forks, and each way of ending."""
 
-import atexit
 import functools
 import os
 import signal
@@ -41,13 +40,13 @@ def start_recording() -> None:
     os.register_at_fork(after_in_child=lambda: _followed[-1].start_session())
 
 
-def follow_worker() -> None:
+def follow_worker(at_exit: list[Callable[[], None]]) -> None:
     """Called once TileLang is imported in a process that the program started afresh."""
     if _followed or (settings := RunSettings.inherited()) is None:  # this one is itself a `tl-trace run`
         return
     folder = RunFolder(settings.folder)
     follow(FollowedProcess(settings, folder.read("destination", Destination) or settings.destination, folder))
-    atexit.register(end)
+    at_exit.append(end)
     start_recording()
 
 

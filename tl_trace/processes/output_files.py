@@ -7,6 +7,7 @@ between hosts but the folder.
 
 import fcntl
 import itertools
+import math
 import os
 import re
 import shutil
@@ -71,12 +72,13 @@ class Destination:
 
     def superseded(self) -> list[str]:
         """The earlier files that this command's take the place of: not those of the job's other ranks."""
-        size = self.rank.size if self.rank else None
 
         def is_ours(path: str) -> bool:
             output = process.output if (process := process_of(path)) else ""
-            rank = re.fullmatch(rf"{re.escape(os.path.basename(self.stem))}\.rank(\d+){SUFFIX}", output)
-            return output == self.name or bool(rank and size and int(rank[1]) >= size)
+            named = re.fullmatch(rf"{re.escape(os.path.basename(self.stem))}(?:\.rank(\d+))?{SUFFIX}", output)
+            if named is None or named[1] is None or self.rank is None:
+                return named is not None
+            return int(named[1]) == self.rank.number or int(named[1]) >= (self.rank.size or math.inf)
 
         there = (path for path, version in self.earlier if version_of(path) == version)
         return [path for path in there if path == self.path or is_ours(path)]
@@ -106,8 +108,9 @@ class OutputFile:
                 with _locked(path) as locked:
                     if locked and path != self.path and self._may_replace(path):
                         Path(path).unlink(missing_ok=True)
-        except OSError as error:
-            raise FileError(f"cannot write {self.path or self._destination.path}: {error.strerror}") from error
+        except (OSError, FileError) as error:
+            why = getattr(error.__cause__ or error, "strerror", None) or error
+            raise FileError(f"cannot write {self.path or self._destination.path}: {why}") from error
         finally:
             Path(draft).unlink(missing_ok=True)
         return True

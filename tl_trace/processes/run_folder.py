@@ -25,6 +25,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from tl_trace.data.typed_json import from_json, to_json
 from tl_trace.errors import OptionError, TraceError
+from tl_trace.processes.descriptors import is_open, moved_up
 from tl_trace.processes.output_files import Destination, is_held
 
 POLL_SECONDS = 0.2  # how often a process looks into the folder
@@ -67,12 +68,17 @@ class ProcessStatus:
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        self.path.mkdir(0o700, exist_ok=True)  # a worker may start after the first process has ended
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         self._name, self._alive = uuid.uuid4().hex, list[BinaryIO]()
+        self._open()
+
+    def _open(self) -> None:
+        self.path.mkdir(0o700, exist_ok=True)  # a worker may start after the first process has ended
+        self._descriptor = moved_up(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY))
         if (status := os.fstat(self._descriptor)).st_uid != os.getuid() or status.st_mode & 0o077:
             os.close(self._descriptor)
-            raise TraceError(f"{path} is not private to this user; use tl-trace as the user who started the program")
+            raise TraceError(
+                f"{self.path} is not private to this user; use tl-trace as the user who started the program"
+            )
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
     @staticmethod
@@ -138,6 +144,8 @@ class RunFolder:
 
     def publish(self, status: ProcessStatus) -> None:
         if not self._alive:
+            if not is_open(self._descriptor):
+                self._open()
             self._alive.append(open(self.path / f"{self._name}.lock", "xb"))
             fcntl.flock(self._alive[0], fcntl.LOCK_EX)
         self.write(self._name, status)
@@ -146,6 +154,10 @@ class RunFolder:
         """Of every process that has launched a kernel, with whether it is still alive."""
         found = [(is_held(str(lock)), self.read(lock.stem, ProcessStatus)) for lock in self.path.glob("*.lock")]
         return sorted(((status, alive) for alive, status in found if status), key=lambda each: each[0].pid)
+
+    def mute_processes(self) -> int:
+        """How many have ended after they launched a kernel, and left no status, as on a full disk."""
+        return sum(not (is_held(str(lock)) or lock.with_suffix(".json").exists()) for lock in self.path.glob("*.lock"))
 
     def wait_until(self, ready: Callable[[ProcessStatus], bool], seconds: float) -> None:
         """For each process that is alive, or until the time is up."""

@@ -94,7 +94,7 @@ class SavedSession:
     def save(self) -> None:
         """Saves what has run so far, if any of it is new. Launches go on meanwhile."""
         with self._saving:
-            activity, self._saved_at = self.session.activity(), time.monotonic()
+            activity, self._saved_at = self.session.launch_count, time.monotonic()
             if self.data is None and not self.session.paused and activity != self._saved_activity:
                 with giving_way(), suppress(DeviceError):  # the end will tell of a fault
                     self._read_clocks()

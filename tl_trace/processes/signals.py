@@ -26,6 +26,7 @@ from types import FrameType
 from typing import Any
 
 from tl_trace.processes import signal_deadline
+from tl_trace.processes.descriptors import is_open, moved_up
 from tl_trace.processes.threads import start_thread, within
 
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -43,20 +44,31 @@ class SignalWatch:
 
     def __init__(self, save: Callable[[], None], end: Callable[[signal.Signals], None]) -> None:
         self._save, self._end = save, end
-        self._pipes = {number: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for number in (_HANDLED, _WAKEUP, *SIGNALS)}
+        self._pipes: dict[int, list[int]] = {}
         self._laid_over: dict[int, int] = {}  # each signal's pipe
         self._lifted = False
         self._dying_of: list[int] = []
+        self.reopen()
+        _signal.signal, _signal.getsignal = self._signal, self._getsignal  # what the `signal` module calls
+        signal.set_wakeup_fd = self._set_wakeup_fd  # type: ignore[assignment]
+
+    def reopen(self) -> None:
+        """Opens the pipes, unless they are open: a program that becomes a daemon closes them."""
+        if self._pipes and is_open(self._pipes[_WAKEUP][1]):
+            return
+        closed = self._pipes[_WAKEUP][1] if self._pipes else -1
+        flags = os.O_NONBLOCK | os.O_CLOEXEC
+        self._pipes = {number: [*map(moved_up, os.pipe2(flags))] for number in (_HANDLED, _WAKEUP, *SIGNALS)}
         fatal = [self._pipes[number][0] for number in SIGNALS]
         command = [sys.executable, "-I", "-S", signal_deadline.__file__, *map(str, [os.getpid(), *fatal])]
         nowhere: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        subprocess.run(command, pass_fds=fatal, start_new_session=True, **nowhere)
+        with suppress(PermissionError):  # a worker that has become another user
+            subprocess.run(command, pass_fds=fatal, start_new_session=True, **nowhere)
         start_thread(self._listen)
-        _signal.signal, _signal.getsignal = self._signal, self._getsignal  # what the `signal` module calls
-        signal.set_wakeup_fd = self._set_wakeup_fd  # type: ignore[assignment]
         if _on_main_thread():
-            self._set_wakeup_fd(_set_wakeup_fd(-1))
+            self._set_wakeup_fd(-1 if (own := _set_wakeup_fd(-1)) == closed else own)
         for number in SIGNALS:
+            self._uncover(number)
             self._lay_over(number)
 
     def stop(self) -> None:
@@ -69,13 +81,14 @@ class SignalWatch:
         """In a forked child, whose signals must not reach its parent's pipes."""
         self._lift()
         for pipe in self._pipes.values():
-            for descriptor in pipe:
+            for descriptor in filter(is_open, pipe):
                 os.close(descriptor)
 
     def _signal(self, number: int, handler: Any) -> Any:
         if number not in SIGNALS:
             return _set_handler(number, handler)
         before = self._getsignal(number)
+        self.reopen()
         _set_handler(number, handler)  # first alone, as it may refuse
         self._uncover(number)
         _set_handler(number, handler)
@@ -84,7 +97,9 @@ class SignalWatch:
 
     def _set_wakeup_fd(self, descriptor: int, **options: bool) -> int:
         ours = self._pipes[_WAKEUP][1]
-        before = _set_wakeup_fd(ours if descriptor == -1 and not self._lifted else descriptor, **options)
+        before = _set_wakeup_fd(
+            ours if descriptor == -1 and not self._lifted and is_open(ours) else descriptor, **options
+        )
         return -1 if before == ours and not self._lifted else before
 
     def _getsignal(self, number: int) -> Any:
@@ -92,7 +107,7 @@ class SignalWatch:
         return _signal.SIG_DFL if handler == self._stand_still else handler
 
     def _lay_over(self, number: int) -> None:
-        is_default = _c_handler(number) is None
+        is_default = _c_handler(number) is None or _get_handler(number) == self._stand_still
         if not is_default and not callable(_get_handler(number)):
             return
         is_fatal = is_default and os.getpid() != 1  # the kernel spares a container's first process
@@ -119,10 +134,12 @@ class SignalWatch:
                 _set_handler(number, _signal.SIG_DFL)
 
     def _stand_still(self, number: int, frame: FrameType | None) -> None:
+        self.reopen()
         with suppress(BlockingIOError):
             os.write(self._pipes[number][1], b"\n")
-        if not _may_hold_our_locks(frame):
+        if (outermost := _outermost_with_our_locks(frame)) is None:
             threading.Event().wait()
+        sys.setprofile(lambda left, event, _: event == "return" and left is outermost and threading.Event().wait())
 
     def _ready(self, numbers: tuple[int, ...], seconds: float | None) -> list[int]:
         poll = select.poll()
@@ -156,13 +173,14 @@ def _die_of(number: int) -> None:
     signal.raise_signal(number)
 
 
-def _may_hold_our_locks(frame: FrameType | None) -> bool:
-    """Whether the thread is in the middle of a launch, a save or an import, which saving may have to wait for."""
+def _outermost_with_our_locks(frame: FrameType | None) -> FrameType | None:
+    """That of a launch, a save or an import, which saving may have to wait for."""
+    outermost = None
     while frame is not None and frame.f_code.co_filename != os.path.join(_PACKAGE, "cli", "script_runner.py"):
         if frame.f_code.co_filename.startswith((_PACKAGE + os.sep, "<frozen importlib")):
-            return True
+            outermost = frame
         frame = frame.f_back
-    return False
+    return outermost
 
 
 def _on_main_thread() -> bool:

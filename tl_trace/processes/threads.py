@@ -1,5 +1,6 @@
 """Threads that stay out of the program's way."""
 
+import gc
 import signal
 import sys
 import threading
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _SWITCH_SECONDS = 1e-4
+_NEVER = 2**31 - 1
 
 
 def start_thread(action: Callable[[], None]) -> threading.Thread:
@@ -29,11 +31,18 @@ def within(seconds: float, action: Callable[[], None]) -> bool:
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """A launch lets go of the GIL several times, and by default would wait 5 ms each time to have it back."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    """Keeps our work from holding launches up.
+
+    A launch lets go of the GIL several times, and by default would wait 5 ms each time to have it back. And our objects
+    could set off a full collection, which takes over 0.1 s once torch is imported; that waits until afterwards.
+    """
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+    gc.set_threshold(*thresholds[:2], _NEVER)
     try:
         yield
     finally:
-        if before > _SWITCH_SECONDS:
-            sys.setswitchinterval(before)
+        if interval > _SWITCH_SECONDS:
+            sys.setswitchinterval(interval)
+        if thresholds[2] != _NEVER == gc.get_threshold()[2]:
+            gc.set_threshold(*gc.get_threshold()[:2], thresholds[2])

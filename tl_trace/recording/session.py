@@ -67,10 +67,6 @@ class Session:
         """What takes the calls of a function."""
         return self.function(compiled).launch
 
-    def activity(self) -> int:
-        """A number that changes with each launch or replay."""
-        return self.launch_count
-
     def add_kernel(self, index: int, function: TracedFunction) -> TracedKernel:
         self.kernels.append(kernel := TracedKernel(len(self.kernels), index, function, self.options, self.budget))
         return kernel
@@ -96,7 +92,7 @@ class Session:
     def timers_of(self, device: Device) -> LaunchTimers:
         if device not in self.timers:
             self.timers[device] = LaunchTimers(device, self._take_durations, self.wake_reader)
-            if self._reader is None and device.target != "cpu":
+            if self._reader is None and device.target != "cpu" and not self.serves_windows:
                 self._reader = threading.Thread(target=self._read_timers, name="tl_trace timers", daemon=True)
                 self._reader.start()
         return self.timers[device]
@@ -105,8 +101,7 @@ class Session:
         """Allocates now what a window's first launches would wait for."""
         with self.lock:
             if device not in self.timers:
-                self.timers[device] = LaunchTimers(device, self._take_durations, self.wake_reader)
-                self.timers[device].reserve()
+                self.timers_of(device).reserve()
                 self.budget.arenas.setdefault(device, Arena(device, self.budget.cap)).room_for(1)
                 device.word()
 
@@ -135,29 +130,29 @@ class Session:
     def free(self) -> None:
         """Gives the memory back, or to a paused session around this one, as freeing would hold up the program."""
         heir = self.outer if self.outer and self.outer.serves_windows and not self.outer.closed else None
-        for device, arena in self.budget.arenas.items():
-            arena.reset()
-            if heir is None or heir.budget.arenas.setdefault(device, arena) is not arena:
-                arena.close()
-        for device, timers in self.timers.items():
-            if heir is None:
-                timers.close()
-            else:
-                heir.timers.setdefault(
-                    device, LaunchTimers(device, heir._take_durations, heir.wake_reader)
-                ).take_memory_of(timers)
+        with (heir or self).lock:
+            for device, arena in self.budget.arenas.items():
+                arena.reset()
+                if heir is None or heir.budget.arenas.setdefault(device, arena) is not arena:
+                    arena.close()
+            for device, timers in self.timers.items():
+                if heir is None:
+                    timers.close()
+                else:
+                    heir.timers_of(device).take_memory_of(timers)
 
     def open_inside(self, outer: "Session | None") -> None:
         self.outer = outer
         if outer is not None and outer.serves_windows:
-            arenas = outer.budget.arenas
-            self.budget.arenas = {
-                device: arenas.pop(device) for device in list(arenas) if arenas[device].cap == self.budget.cap
-            }
-            while arenas:
-                arenas.popitem()[1].close()
-            for device in list(outer.timers):
-                self.timers_of(device).take_memory_of(outer.timers.pop(device))
+            with outer.lock:
+                arenas = outer.budget.arenas
+                self.budget.arenas = {
+                    device: arenas.pop(device) for device in list(arenas) if arenas[device].cap == self.budget.cap
+                }
+                while arenas:
+                    arenas.popitem()[1].close()
+                for device in list(outer.timers):
+                    self.timers_of(device).take_memory_of(outer.timers.pop(device))
 
     def _read_timers(self) -> None:
         nap = _SHORTEST_NAP

@@ -64,6 +64,8 @@ class TracedFunction:
         session = self.session
         if self._on_gpu and (graph_capture.open or not session.paused) and devices.is_capturing():
             return self._capture(untraced, args, kwargs)
+        if session.closed:  # and waiting for the calls that are under way
+            return untraced(*args, **kwargs)
         if self.twins is None and not self.prepare():
             self._count_untraced()
             return untraced(*args, **kwargs)

@@ -3,6 +3,7 @@
 It loads only the top of tl_trace, which needs nothing but the standard library, and waits for TileLang's import.
 """
 
+import atexit
 import importlib.machinery
 import importlib.util
 import os
@@ -10,11 +11,12 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 11)
+_at_exit: "list" = []
 
 
 def _follow() -> None:
     try:
-        importlib.import_module("tl_trace.processes.lifetime").follow_worker()
+        importlib.import_module("tl_trace.processes.lifetime").follow_worker(_at_exit)
     except Exception as error:  # such as a Python that lacks pyarrow
         sys.stderr.write(f"tl-trace: process {os.getpid()} is not traced: {error!r}\n")
 
@@ -31,4 +33,5 @@ if sys.version_info >= _OLDEST_PYTHON:
     if "tl_trace" not in sys.modules:  # the copy that `run` uses, wherever this Python would look
         _load("tl_trace", [os.path.normpath(os.path.join(_HERE, "..", "..", ".."))])
     importlib.import_module("tl_trace.patches.import_hook").after_tilelang(_follow)
+    atexit.register(lambda: [end() for end in _at_exit])  # now, so that it runs after all of the program's
 _load("sitecustomize", sys.path)  # the one that this file hides
