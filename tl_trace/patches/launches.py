@@ -136,7 +136,7 @@ def _first_call(original: Any) -> Any:
 def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
     """Gives an executable or an adapter its entry."""
     with _lock:
-        launch = _launcher(compiled) if compiled is not None else None
+        launch: Any = _launcher(compiled) if compiled is not None else None
 
         def to_session(*args: Any, **kwargs: Any) -> Any:
             return untraced(*args, **kwargs) if this_thread.tuning else launch(untraced, args, kwargs)
