@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks import held_out_kernels as later
 from benchmarks.tunable_kernels import attention, gathered_gemm, gemm, norm, row_scan, sequence_scan
 
 
@@ -19,6 +20,8 @@ def pair(defect, good, **planted):
 _GEMM = partial(gemm, 4224, 4096, 2048, staged_store=True)
 _ATTENTION = partial(attention, 33, 2048)
 _NORM = partial(norm, 16384, 4096)
+_DEEP = partial(gemm, 4224, 2048, 4096, tile_n=128, tile_k=32, stages=6, staged_store=True)
+_SQUARE = partial(gemm, 8448, 2048, 2048)
 
 # The rules of the verdict were written with these at hand.
 STUDIED = {
@@ -35,13 +38,6 @@ STUDIED = {
     "norm_small_grid": pair("small_grid", _NORM, rows_a_block=256),
     "scan_bank_conflicts": pair("bank_conflicts", partial(row_scan, 1 << 20), padding=0),
     "scan_uncoalesced": pair("coalescing", partial(sequence_scan, 1 << 19, 64), by_step=False),
-}
-
-_DEEP = partial(gemm, 4224, 2048, 4096, tile_n=128, tile_k=32, stages=6, staged_store=True)
-_SQUARE = partial(gemm, 8448, 2048, 2048)
-
-# These were written after the rules were fixed.
-HELD_OUT = {
     "gemm_two_stages": pair("stages", _DEEP, stages=2),
     "gemm_unpipelined": pair("stages", _SQUARE, stages=0),
     "gemm_huge_tiles": pair("spills", _SQUARE, tile_m=256),
@@ -64,5 +60,45 @@ HELD_OUT = {
         "bank_conflicts", partial(row_scan, 1 << 19, width=64, passes=2, threads=64), padding=0
     ),
 }
-SETS = {"studied": STUDIED | HELD_OUT}
+
+_LINEAR = partial(later.linear, 3, 2816, 2048, 3072)
+_GROUPED = partial(later.grouped_attention, 3, 16, 1408, 3072)
+_HEADS = partial(later.head_norm, 1 << 16, 1024)
+
+# These were written after the rules were fixed.
+HELD_OUT = {
+    "grouped_no_overlap": pair("overlap", _GROUPED, tile_m=64, threads=128),
+    "grouped_spills": pair("spills", partial(_GROUPED, dim=192, tile_n=64), threads=128),
+    "grouped_short_tiles": pair("tiles", partial(_GROUPED, dim=64, tile_n=192), tile_n=32),
+    "grouped_uneven": pair("uneven_blocks", partial(later.grouped_attention, 8, 4, 1024, 12288, order=-1), order=1),
+    "grouped_paged": pair("producer_load", partial(_GROUPED, dim=64, tile_n=64, stages=3), paged=True),
+    "linear_one_stage": pair("stages", _LINEAR, stages=1),
+    "linear_small_tiles": pair("tiles", _LINEAR, tile_m=64, tile_k=32, threads=128),
+    "linear_spills": pair("spills", partial(later.linear, 2, 2112, 2304, 2048, 192, 192, threads=384), threads=128),
+    "linear_last_wave": pair(
+        "last_wave",
+        partial(later.linear, 1, 2304, 1920, 8192, tile_m=192, tile_n=192, threads=384),
+        tile_m=256,
+        tile_n=128,
+        threads=256,
+    ),
+    "split_small_grid": pair("small_grid", partial(later.split_gemm, 384, 1408, 32768, splits=4), splits=1),
+    "scaled_exposed_load": pair(
+        "exposed_load", partial(later.scaled_gemm, 2816, 3072, 4096, staged=True), staged=False
+    ),
+    "layer_norm_spills": pair("spills", partial(later.layer_norm, 2112, 16384, threads=512), threads=32),
+    "layer_norm_occupancy": pair(
+        "occupancy", partial(later.layer_norm, 32768, 2048, threads=128, room=2048), room=49152
+    ),
+    "head_norm_uncoalesced": pair("coalescing", _HEADS, lanes=1),
+    "head_norm_scalar_loads": pair("vector_loads", _HEADS, vector=1),
+    "chunk_scan_unpipelined": pair("stages", partial(later.chunk_scan, 132, 4096, stages=4), stages=0),
+    "chunk_scan_stragglers": pair(
+        "straggler",
+        partial(later.chunk_scan, 2048, 4096, channels=128, long_ones=range(8)),
+        long_ones=range(2040, 2048),
+    ),
+    "transposing_scan_conflicts": pair("bank_conflicts", partial(later.transposing_scan, 8192), padding=0),
+}
+SETS = {"studied": STUDIED, "held_out": HELD_OUT}
 PAIRS = {name: pair for pairs in SETS.values() for name, pair in pairs.items()}
