@@ -21,6 +21,7 @@ import traceback
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import tilelang
 import torch
@@ -43,7 +44,8 @@ GROUPS = {**planted_defects.SETS, "limits": known_limits.LIMITS, "followed": FOL
 def request_of(examples, case, edits=None, traced=False):
     """The example's own modules are forgotten afterwards, as others have modules of the same names."""
     example = Example(examples, case.script)
-    with tempfile.TemporaryDirectory() as folder:
+    beside = mock.patch.object(sys, "path", [str(example.path.parent), *sys.path])  # for an edited copy's imports
+    with tempfile.TemporaryDirectory() as folder, beside:
         if edits:
             source, example.path = example.path.read_text(), Path(folder, example.path.name)
             example.path.write_text(edited(source, edits))
