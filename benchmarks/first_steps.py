@@ -19,7 +19,7 @@ _WIDER = {"script": {"threads=128": "threads=256"}, "call": {"block_N=128": "blo
 _DELTA_H = Case(
     "gdn/example_chunk_delta_h.py",
     "tilelang_chunk_gated_delta_rule_fwd_h(1, 16384, 32, 128, 128, *[T.bfloat16] * 2, *[T.float32] * 3, 64,"
-    " True, False, True, True, block_DK=32, block_DV=32, threads=128, num_stages=2)",
+    " True, True, True, True, block_DK=32, block_DV=32, threads=128, num_stages=2)",
 )
 _GATES_FIRST = {
     "            T.use_swizzle(10)\n": """            T.use_swizzle(10)
@@ -30,6 +30,7 @@ _GATES_FIRST = {
     "G[bb, (i_s + 1) * block_S - 1, bh]": "G_all[(i_s + 1) * block_S - 1]",
     "G[bb, i_s * block_S + i_s2, bh]": "G_all[i_s * block_S + i_s2]",
 }
+_SWIZZLED = "T.annotate_layout({o_shared: tilelang.layout.make_swizzled_layout(o_shared)})"
 _NORM_BODY = "            X_smem = T.alloc_shared((blk_m, D), in_dtype)\n            G_smem"
 
 FOLLOWED = {
@@ -50,6 +51,14 @@ FOLLOWED = {
         "occupancy",
         CASES["layer_norm"],
         script={_NORM_BODY: f"            T.annotate_min_blocks_per_sm(3)\n{_NORM_BODY}"},
+    ),
+    "layer_norm_backward_step": FirstStep(
+        "stages", CASES["layer_norm_backward"], {"T.serial(blk_m)": "T.Pipelined(blk_m, num_stages=3)"}
+    ),
+    "linear_attention_step": FirstStep(
+        "bank_conflicts",
+        CASES["linear_attention"],
+        {"T.use_swizzle(10)": f"T.use_swizzle(10); {_SWIZZLED}"},
     ),
     "delta_h_step": FirstStep("producer_load", _DELTA_H, _GATES_FIRST, scale=0.01),
 }
