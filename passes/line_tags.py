@@ -1,16 +1,18 @@
 """Reads the tags that `codegen/line_table.py` leaves in the light twin's source, for any build of its kernel."""
 
 import re
+from functools import lru_cache
 
 from tl_trace.data.record_format import Layout
 from tl_trace.passes.source_diff import own_lines
 
 _TAG = re.compile(r" *__tlt_at\((\d+)\);")
+_own_lines = lru_cache(maxsize=4)(own_lines)
 
 
 def same_lines(source: str, other: str) -> dict[int, int]:
     """For each line of one build that is not recording, its number in another. Empty if they are not the same code."""
-    ours, theirs = own_lines(source), own_lines(other)
+    ours, theirs = _own_lines(source), _own_lines(other)
     if [text for _, text in ours] != [text for _, text in theirs] or has_line_directives(source):
         return {}
     return {own: their for (own, _), (their, _) in zip(ours, theirs, strict=True)}

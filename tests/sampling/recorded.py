@@ -29,6 +29,7 @@ from tl_trace.passes.twin_config import TwinConfig
 from tl_trace.sampling.attribution import Build, with_samples
 from tl_trace.sampling.cupti import Readout
 from tl_trace.sampling.sampler import Sampler
+from tl_trace.sampling.saved_code import instruction_of
 from tl_trace.twins.occupancy import image_of
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -39,7 +40,7 @@ SYMBOL = "main_kernel"
 @cache
 def recording(name):
     saved = json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
-    code = [sass.Instruction(*(tuple(x) if type(x) is list else x for x in each)) for each in saved["code"]]
+    code = list(map(instruction_of, saved["code"]))
     return saved["source"], code, saved["counts"]
 
 

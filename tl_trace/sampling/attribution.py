@@ -13,6 +13,7 @@ from tl_trace.data.record_format import Layout
 from tl_trace.data.samples import FEWEST_SAMPLES, SAMPLES, SampledCode, Sampling
 from tl_trace.errors import TraceError
 from tl_trace.passes import line_tags, sass
+from tl_trace.sampling import saved_code
 from tl_trace.sampling.control_flow import ControlFlow
 from tl_trace.sampling.counters import PERIOD
 from tl_trace.sampling.cupti import Counts, Function, Readout
@@ -54,8 +55,8 @@ def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> 
     for at, (build, function, cubin) in enumerate(found):
         try:
             if function not in sampler.code:
-                sass.read_ahead(cubin for _, later, cubin in found[at:] if later not in sampler.code)
-                sampler.code[function] = sass.disassemble(cubin).get(build.symbol, [])
+                saved_code.read_ahead(cubin for _, later, cubin in found[at:] if later not in sampler.code)
+                sampler.code[function] = saved_code.functions_in(cubin).get(build.symbol, [])
         except (TraceError, OSError) as error:
             notes[build.kernel][Unreadable(str(error))] = None
             continue

@@ -14,7 +14,7 @@ from tl_trace.data.notes.samples import Refusal, Refused, SamplesLost
 from tl_trace.devices import cupti_library
 from tl_trace.errors import TraceError
 from tl_trace.passes import sass
-from tl_trace.sampling import cupti
+from tl_trace.sampling import cupti, saved_code
 from tl_trace.sampling.counters import Counters, Libraries, comes_to_rest
 
 _REFUSALS: dict[str, Refusal] = {
@@ -64,7 +64,7 @@ class Sampler:
             if image is not None and self._read_ahead < sass.READ_AHEAD:  # so that the capture's end need not wait
                 self._read_ahead += 1
                 with suppress(TraceError, OSError):  # which is told when the samples are read
-                    sass.read_ahead(sass.cubins_in(image())[:1])
+                    saved_code.read_ahead(sass.cubins_in(image())[:1])
             readout = self.readouts.get(candidate) or cupti.Readout()
             earlier = self._held.get(device)
             self.put_off = capturing and earlier is not readout
