@@ -1,11 +1,14 @@
 """Hardware samples of kernels whose stalls are known, and sampling beside the program's own tools."""
 
+import json
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
 from functools import cache
+from pathlib import Path
 
 import pytest
 import tilelang
@@ -13,9 +16,11 @@ import torch
 
 import tl_trace
 from tests.sampling import known_stalls
-from tests.scripts import ROOT, command
+from tests.scripts import ROOT, command, python, tl_trace_command
 from tl_trace.analysis.sample_shares import shares_of
 from tl_trace.data.notes.samples import Refused
+from tl_trace.sampling import sampler
+from tl_trace.storage.trace_file import load
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -30,6 +35,21 @@ for line in sys.stdin:
     input()
     sampler.stop()
     print("stopped", flush=True)
+"""
+LAUNCH = "from tests.gpu.test_samples import known_stalls, launcher\nlaunch = launcher(known_stalls.exponentials)\n"
+# The signal comes while autograd's thread launches for a second or two, without the GIL.
+BACKWARD = """
+import fcntl, os, signal, threading, torch
+from benchmarks.turns import card
+y = x = torch.rand(2**24, device="cuda", requires_grad=True)
+for _ in range(20_000):
+    y = y * 1.0001
+with card(fcntl.LOCK_EX):
+    for _ in range(100):
+        launch()
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    while True:
+        y.sum().backward(retain_graph=True)
 """
 
 
@@ -107,6 +127,21 @@ def test_another_thread_may_launch_long_kernels_throughout():
     assert [sampled(trace).total.reason for trace in traces] == ["exponential_unit"] * 2
 
 
+def test_many_windows_open_and_close_beside_autograd_graphs_and_another_thread(tmp_path):
+    done = python(tmp_path, "-m", "benchmarks.sample_windows", "--seconds", "5", "--faster", "1000")
+    found = json.loads(done.stdout.splitlines()[-1])
+    if found["notes"] and "administrators" in found["notes"][0]:
+        pytest.skip(found["notes"][0])
+    assert found["sampling"]["windows"] > 8 and found["reason"] == "exponential_unit" and not found["notes"]
+
+
+def test_sigterm_in_a_backward_pass_saves_the_samples(tmp_path):
+    (tmp_path / "script.py").write_text(LAUNCH + BACKWARD)
+    done = tl_trace_command(tmp_path, "run", "-o", "out.tltrace", "script.py")
+    assert done.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM), done.stderr
+    assert sampled(tl_trace.Trace(load(tmp_path / "out.tltrace"))).total.reason == "exponential_unit"
+
+
 def test_each_candidate_has_samples_of_its_own():
     loads, conflicts = launcher(known_stalls.dependent_loads), launcher(known_stalls.bank_conflicts)
     trace = tl_trace.profile({"loads": loads, "conflicts": conflicts, "loads again": loads}, repeats=4)
@@ -160,11 +195,43 @@ def test_processes_that_share_a_card_take_turns(other_process):
     known_stalls.check(known_stalls.exponentials, sampled(captured(launch)))
 
 
+def test_another_process_has_the_counters_between_two_windows(other_process, monkeypatch):
+    launch = launcher(known_stalls.exponentials)
+    sampled(captured(launch))
+    monkeypatch.setattr(sampler, "_FIRST_WINDOW", 0.2)
+    with tl_trace.capture() as trace:
+        for _ in range(150):
+            launch()
+        time.sleep(1.1)
+        launch()
+        assert (other_process(), other_process()) == ("[]", "stopped")
+    known_stalls.check(known_stalls.exponentials, sampled(trace))
+
+
+def test_without_cupti_all_else_is_traced(monkeypatch):
+    launch = launcher(known_stalls.exponentials)
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    for name in ("_libraries", "_counters"):
+        monkeypatch.setattr(sampler, name, getattr(sampler, name).__wrapped__)
+    data = captured(launch).data
+    assert [note.why for note in data.run.notes] == ["cupti"] and len(data.spans) and not len(data.samples)
+
+
+NSYS = shutil.which("nsys") or next(Path("/opt/nvidia").glob("nsight-compute/*/host/target-linux-x64/nsys"), None)
+
+
+@pytest.mark.skipif(not NSYS, reason="needs Nsight Systems")
+def test_nsight_systems_keeps_cupti(tmp_path):
+    (tmp_path / "script.py").write_text(LAUNCH + "launch()")
+    nsys = NSYS, "profile", "--trace", "cuda", "--sample", "none", "--cpuctxsw", "none", "--output", "timeline"
+    done = command(tmp_path, *nsys, sys.executable, "-m", "tl_trace", "run", "script.py")
+    assert "the program runs under Nsight" in " ".join((done.stdout + done.stderr).split()), done
+    assert list(tmp_path.glob("timeline.*"))
+
+
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 def test_nsight_compute_keeps_its_counters(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "from tests.gpu.test_samples import known_stalls, launcher\nlauncher(known_stalls.exponentials)()"
-    )
+    (tmp_path / "script.py").write_text(LAUNCH + "launch()")
     ncu = "ncu", "-k", "main_kernel", "-c", "1", "--metrics", "sm__cycles_elapsed.max"
     done = command(tmp_path, *ncu, sys.executable, "-m", "tl_trace", "run", "script.py")
     said = " ".join((done.stdout + done.stderr).split())

@@ -1,16 +1,20 @@
 // CUPTI's PC sampling and a few calls of the driver, for a machine without a GPU. It is compiled against CUPTI's own
 // header, so it reads and writes each struct as the real library would.
 #include <cupti_pcsampling.h>
+#include <pthread.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <time.h>
 #include <unistd.h>
 
 // What the test sets.
 int refuse_enable, refuse_start, fail_stop, overrun, drops;
 int pending;  // program counters with samples, at the addresses 0, 16, ...; each has 3 of one stall and 4 of another
-int busy;       // a kernel is running
-int endless;    // ... and does not end
+int busy;       // a kernel is running, until the device has been asked once
+int endless;    // ... or for ever
+int launching;  // threads that are in a launch: with those, the real library would deadlock
 // What it reads.
-int enabled, holds_counters, is_sampling, synchronised, period;
+int enabled, holds_counters, is_sampling, queries, period;
 
 static int ready, done;
 static const char* names[] = {"smsp__pcsamp_sample_count", "smsp__pcsamp_warps_issue_stalled_barrier",
@@ -19,6 +23,7 @@ static const char* names[] = {"smsp__pcsamp_sample_count", "smsp__pcsamp_warps_i
 static CUpti_PCSamplingConfigurationInfo stalls;
 
 #define NEEDS(condition) if (!(condition)) return CUPTI_ERROR_INVALID_PARAMETER
+#define ALONE usleep(200); if (busy || endless || launching) return CUPTI_ERROR_UNKNOWN
 #define CALL(name, type, body) \
   CUptiResult cuptiPCSampling##name(CUpti_PCSampling##type##Params* p) { \
     NEEDS(p->size == CUpti_PCSampling##type##ParamsSize && !p->pPriv && p->ctx == (CUcontext)&enabled); \
@@ -26,8 +31,8 @@ static CUpti_PCSamplingConfigurationInfo stalls;
     return CUPTI_SUCCESS; \
   }
 
-CALL(Enable, Enable, NEEDS(!enabled); if (refuse_enable) return refuse_enable; enabled = 1)
-CALL(Disable, Disable, NEEDS(enabled && !busy); enabled = holds_counters = is_sampling = period = 0)
+CALL(Enable, Enable, NEEDS(!enabled); ALONE; if (refuse_enable) return refuse_enable; enabled = 1)
+CALL(Disable, Disable, NEEDS(enabled); ALONE; enabled = holds_counters = is_sampling = period = 0)
 CALL(GetNumStallReasons, GetNumStallReasons, *p->numStallReasons = 4)
 CALL(GetStallReasons, GetStallReasons, for (int i = 0; i < 4; i++) {
   p->stallReasonIndex[i] = 10 + i;
@@ -41,8 +46,8 @@ CALL(SetConfigurationAttribute, ConfigurationInfo, for (size_t i = 0; i < p->num
   if (one.attributeType == CUPTI_PC_SAMPLING_CONFIGURATION_ATTR_TYPE_COLLECTION_MODE)
     NEEDS(one.attributeData.collectionModeData.collectionMode == CUPTI_PC_SAMPLING_COLLECTION_MODE_CONTINUOUS);
 })
-CALL(Start, Start, NEEDS(period && !is_sampling && !busy); if (refuse_start) return refuse_start; holds_counters = is_sampling = 1)
-CALL(Stop, Stop, NEEDS(is_sampling && !busy); if (fail_stop) return fail_stop; is_sampling = done = 0;
+CALL(Start, Start, NEEDS(period && !is_sampling); ALONE; if (refuse_start) return refuse_start; holds_counters = is_sampling = 1)
+CALL(Stop, Stop, NEEDS(is_sampling); ALONE; if (fail_stop) return fail_stop; is_sampling = done = 0;
      ready = __atomic_exchange_n(&pending, 0, __ATOMIC_SEQ_CST))
 
 CUptiResult cuptiPCSamplingGetData(CUpti_PCSamplingGetDataParams* p) {
@@ -79,8 +84,26 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = (CUcontext)&enabled, 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return 0; }
-CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
-CUresult cuCtxSynchronize(void) {
-  while (endless) usleep(1000);
-  return synchronised++, busy = 0;
+CUresult cuEventCreate(CUevent* event, unsigned flags) { return 0; }
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) { return 0; }
+CUresult cuEventQuery(CUevent event) {
+  return queries++, endless || __atomic_exchange_n(&busy, 0, __ATOMIC_SEQ_CST) ? CUDA_ERROR_NOT_READY : 0;
+}
+
+// A call that launches for so many microseconds, as an op of torch's does without the GIL.
+void launch(int us) {
+  struct timespec began, now;
+  __atomic_add_fetch(&launching, 1, __ATOMIC_SEQ_CST);
+  clock_gettime(CLOCK_MONOTONIC, &began);
+  do clock_gettime(CLOCK_MONOTONIC, &now);
+  while ((now.tv_sec - began.tv_sec) * 1000000 + (now.tv_nsec - began.tv_nsec) / 1000 < us);
+  busy = 1;
+  __atomic_sub_fetch(&launching, 1, __ATOMIC_SEQ_CST);
+}
+
+static void* backward(void* us) { return prctl(PR_SET_NAME, "pt_autograd_0"), launch((long)us), NULL; }
+void start_backward(int us) {
+  pthread_t thread;
+  pthread_create(&thread, NULL, backward, (void*)(long)us);
+  while (!launching) usleep(100);
 }

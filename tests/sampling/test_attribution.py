@@ -14,7 +14,7 @@ from tl_trace.analysis.sample_shares import shares_of
 from tl_trace.analysis.whole_launches import WholeLaunches
 from tl_trace.api.trace import Trace
 from tl_trace.data.model import DURATIONS, LAUNCHES, TOTALS, WRITERS, Columns, Kernel, Run, path_of
-from tl_trace.data.notes.samples import Refused, SameMachineCode, TooLong, UnknownToCupti, Unreadable
+from tl_trace.data.notes.samples import BetweenWindows, Refused, SameMachineCode, TooLong, UnknownToCupti, Unreadable
 from tl_trace.errors import TraceError
 from tl_trace.passes import sass
 from tl_trace.storage import trace_file
@@ -138,7 +138,7 @@ def test_machine_code_that_cannot_be_read_is_a_note(monkeypatch):
 
 
 def test_a_refusal_is_a_note_of_the_run():
-    (sampler := sampler_of()).notes[Refused("busy")] = None
+    (sampler := sampler_of())._refusals[0] = Refused("busy")
     data = attributed([Kernel("k", SYMBOL)], sampler, builds_of("spills", twin=False))
     assert (data.run.notes, data.run.sampling) == ((Refused("busy"),), None)
     assert Trace(data).samples.num_rows == 0
@@ -190,7 +190,7 @@ def test_a_range_that_a_twin_merged_is_compared_with_the_samples_of_all_its_code
 
 
 def test_counts_that_may_have_wrapped_are_not_shown():
-    (sampler := sampler_of(_=["spills"])).readouts[""].count(seconds=3600)
+    (sampler := sampler_of(_=["spills"])).readouts[""].longest = 3600
     run = Run(sm_count=132)
     for minutes, notes in ((5, ()), (30, (TooLong(),))):
         durations = Columns(DURATIONS, count=[1], total_ns=[minutes * 60 * 10**9])
@@ -200,9 +200,14 @@ def test_counts_that_may_have_wrapped_are_not_shown():
 
 
 def test_a_kernel_that_must_have_been_sampled_and_was_not_is_told():
-    for ns, notes in ((10**4, ()), (10**8, (UnknownToCupti(),))):
+    for ns, gaps, notes in (
+        (10**4, False, ()),
+        (10**8, False, (UnknownToCupti(),)),
+        (10**8, True, (BetweenWindows(),)),
+    ):
+        (sampler := sampler_of(_=["spills"])).has_gaps = gaps
         kernel, durations = Kernel("k", SYMBOL, timing_twin=0), Columns(DURATIONS, count=[1], total_ns=[ns])
-        data = attributed([kernel], sampler_of(_=["spills"]), builds_of("gemm", twin=False), durations=durations)
+        data = attributed([kernel], sampler, builds_of("gemm", twin=False), durations=durations)
         assert data.kernels[0].notes == notes
 
 

@@ -3,13 +3,15 @@
 import ctypes
 import importlib.metadata
 import itertools
+import random
 import shutil
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,15 +52,31 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def cupti(built, tmp_path, monkeypatch):
-    library = ctypes.CDLL(shutil.copy(built, tmp_path))
-    monkeypatch.setattr(
-        sampler_module, "_libraries", lambda: counters.Libraries(library, library, library, ctypes.PyDLL(None))
-    )
+    library = ctypes.PyDLL(shutil.copy(built, tmp_path))
+    monkeypatch.setattr(sampler_module, "_libraries", lambda: counters.Libraries(library, library))
+    monkeypatch.setattr(sampler_module, "_holders", {})
     monkeypatch.setattr(sampler_module, "_counters", sampler_module.cache(sampler_module._counters.__wrapped__))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
     for name in (*sampler_module._UNDER_NSIGHT, "TEARDOWN_CUPTI"):
         monkeypatch.delenv(name, raising=False)
     return Fake(library)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in (sampler_module, counters):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(sampler_module, "_random", random.Random(0))
+    return clock
+
+
+def run(sampler, clock, seconds, launches_a_second=1000):
+    """A program that launches all the time. Yields each second."""
+    for _ in range(seconds):
+        sampler.turn(round(clock.now * launches_a_second))
+        yield
+        clock.now += 1
 
 
 def sampled(cupti, pending=2, **start):
@@ -89,70 +107,89 @@ def test_the_counters_are_held_only_during_a_capture(cupti):
         assert not cupti.holds_counters and not sampler.notes
 
 
-def test_nothing_waits_for_the_device_while_a_graph_is_captured_or_at_a_later_kernel(cupti):
-    (sampler := Sampler()).start(0, capturing=True)
-    assert sampler.put_off and not cupti.synchronised and not cupti.enabled
-    sampler.start(0)
-    waits = cupti.synchronised
-    for capturing in (False, True):
-        sampler.start(0, capturing=capturing)
-        assert cupti.is_sampling and not sampler.put_off and cupti.synchronised == waits
+def test_a_later_kernel_keeps_the_window_open_and_waits_for_nothing(cupti, clock):
+    (sampler := Sampler()).expect(0)
+    assert not cupti.enabled and not cupti.queries  # so it may be called while a graph is captured
+    assert all(cupti.is_sampling for _ in run(sampler, clock, 4))
+    queries = cupti.queries
+    sampler.expect(0)
+    assert all(cupti.is_sampling for _ in run(sampler, clock, 5)) and cupti.queries == queries
+    assert not any(cupti.holds_counters for _ in run(sampler, clock, 2))
+    sampler.expect(0)
+    assert all(cupti.is_sampling for _ in run(sampler, clock, 1))
+
+
+def test_a_window_stays_open_for_a_program_that_launches_seldom(cupti, clock):
+    (sampler := Sampler()).expect(0)
+    assert sum(cupti.is_sampling for _ in run(sampler, clock, 35, launches_a_second=1)) == 30
+
+
+def test_an_hour_has_short_windows_throughout_in_the_same_memory_and_its_losses_are_counted(cupti, clock):
+    (sampler := Sampler()).expect(0)
+    held, sizes, cupti.drops = [], set(), 1
+    for _ in run(sampler, clock, 3600):
+        held += [clock.now] * cupti.holds_counters
+        cupti.pending, cupti.overrun = 4000, 1000 < clock.now < 1500
+        if sampler.readouts[""].tally.windows:
+            sizes.add(sum(len(column) for own in sampler.readouts[""]._functions.values() for column in own))
     sampler.stop()
+    tally = sampler.readouts[""].tally
+    assert len(held) == tally.seconds < 0.015 * 3600 and max(np.diff([*held, 3600])) <= 152
+    assert 2 <= tally.lost_windows <= 6 and (whole := tally.windows - tally.lost_windows) > 25
+    assert sampler.readouts[""].totals == {FIRST: 14_000 * whole, SECOND: 14_000 * whole} and len(sizes) == 1
+    assert (tally.taken, tally.lost) == (32_000 * whole, 4000 * whole)
+    assert f"{tally.lost_windows} of {tally.windows} windows" in str(*sampler.notes)
 
 
-def test_no_other_thread_runs_between_the_wait_for_the_device_and_the_start(cupti, monkeypatch):
-    """CUPTI would deadlock. The stand-in refuses any call that finds the device busy."""
-    locked, stop = ctypes.PyDLL(cupti.library._name), threading.Event()
-    libraries = counters.Libraries(locked, cupti.library, locked, ctypes.PyDLL(None))
-    monkeypatch.setattr(sampler_module, "_libraries", lambda: libraries)
+def test_a_rank_that_found_the_counters_taken_gets_its_turn(cupti, clock):
+    (sampler := Sampler()).expect(0)
+    cupti.refuse_start = 26
+    assert all(sampler.notes == [Refused("busy")] for _ in run(sampler, clock, 5))
+    cupti.refuse_start = 0
+    assert sum(cupti.is_sampling for _ in run(sampler, clock, 15)) == 5 and not sampler.notes
+
+
+@pytest.mark.parametrize("us", [50, 30_000])
+def test_no_call_meets_another_thread_s_launch(cupti, us):
+    """CUPTI would deadlock. The stand-in fails instead."""
+    unlocked, stop, usual = ctypes.CDLL(cupti.library._name), threading.Event(), sys.getswitchinterval()
 
     def launch():
         while not stop.is_set():
-            cupti.busy = 1
+            unlocked.launch(us)
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
     (thread := threading.Thread(target=launch)).start()
     try:
-        assert [sampled(cupti).notes for _ in range(10)] == [{}] * 10
+        samplers = [sampled(cupti) for _ in range(3)]
     finally:
         stop.set()
         thread.join()
-        sys.setswitchinterval(interval)
+    assert [(each.notes, each.readouts[""].tally.windows) for each in samplers] == [([], 1)] * 3
+    assert not cupti.holds_counters and sys.getswitchinterval() == usual
 
 
-def test_a_thread_that_may_interrupt_a_backward_pass_waits_for_that_to_end():
-    def named(name, function):
-        ctypes.CDLL(None).prctl(15, name)  # PR_SET_NAME
-        return function()
-
-    with ThreadPoolExecutor(1) as autograd, ThreadPoolExecutor(1) as other:
-        assert not autograd.submit(named, b"pt_autograd_0", counters._may_run_backward).result()
-        assert other.submit(named, b"signals", counters._may_run_backward).result()
-        assert not counters._may_run_backward()
-
-
-def test_a_trace_that_is_saved_meanwhile_says_why_it_has_no_samples(cupti):
-    (sampler := Sampler()).start(0)
-    assert with_samples(TraceData(Run()), sampler, []).run.notes == (StillSampling(),)
-    sampler.stop()
-    assert with_samples(TraceData(Run()), sampler, []).run.sampling.windows == 1
-
-
-def test_windows_add_up_in_the_same_memory(cupti):
-    sampler = Sampler()
-    for _ in range(10):
-        sampler.start(0)
-        cupti.pending = 4
+def test_a_backward_pass_is_waited_for_or_else_the_window_is_given_up(cupti, monkeypatch):
+    for wait, notes in ((5, []), (0.05, [SamplesLost("a kernel or another thread was still running at the end")])):
+        (sampler := Sampler()).start(0)
+        monkeypatch.setattr(sampler_module, "_LONG_WAIT", wait)
+        cupti.library.start_backward(500_000)
         sampler.stop()
-    counts = sampler.readouts[""].counts_of(SECOND)
-    assert counts == {(0, "barrier"): 30, (0, "selected"): 40, (16, "barrier"): 30, (16, "selected"): 40}
+        assert sampler.notes == notes and cupti.is_sampling == bool(notes) and not sampler.is_sampling
+    monkeypatch.setattr(sampler_module, "_LONG_WAIT", 5)
+    assert sampled(cupti).readouts[""].totals[FIRST] == 7 and not cupti.holds_counters
+
+
+def test_a_trace_that_is_saved_meanwhile_has_the_windows_that_are_closed(cupti, clock):
+    (sampler := Sampler()).expect(0)
+    saved = [with_samples(TraceData(Run()), sampler, []).run for _ in run(sampler, clock, 30)]
+    assert (saved[0].notes, saved[0].sampling) == ((StillSampling(),), None)
+    assert {(each.notes, each.sampling.windows) for each in saved[5:]} == {((), 1), ((), 2)}
 
 
 def test_a_window_that_overran_is_counted_and_told(cupti):
     cupti.overrun = 1
     sampler = sampled(cupti)
-    assert sampler.readouts[""].tally.lost_windows == 1 and "as fast as they came" in str(*sampler.notes)
+    assert sampler.readouts[""].tally.lost_windows == 1 and "too slowly" in str(*sampler.notes)
 
 
 def test_an_inner_capture_and_each_candidate_get_their_own_samples(cupti):
@@ -161,7 +198,7 @@ def test_an_inner_capture_and_each_candidate_get_their_own_samples(cupti):
         sampler.start(0, candidate)
         cupti.pending = next(sizes)
     inner.stop()
-    assert cupti.holds_counters
+    outer.turn()
     assert cupti.is_sampling
     cupti.pending = next(sizes)
     outer.stop()
@@ -214,10 +251,15 @@ def test_cupti_is_left_alone_where_another_profiler_needs_it(cupti, monkeypatch,
 
 
 def test_a_kernel_that_never_ends_does_not_hold_up_the_program_for_ever(cupti, monkeypatch):
-    monkeypatch.setattr(counters, "LONGEST_WAIT", 0.05)
+    monkeypatch.setattr(sampler_module, "_LONG_WAIT", 0.05)
     cupti.endless = 1
     assert list(sampled(cupti).notes) == [Refused("running")]
     cupti.endless = 0
+
+
+def test_an_old_driver_is_named(cupti, monkeypatch):
+    monkeypatch.setattr(sampler_module, "_libraries", lambda: counters.Libraries(cupti.library, ctypes.PyDLL(None)))
+    assert sampled(cupti).notes == [Refused("driver")]
 
 
 def test_amd_is_refused(cupti, monkeypatch):

@@ -203,7 +203,7 @@ def _share(parts: Iterable[ByReason], whole: float, guessed: float = 0) -> Share
     part = min(samples / whole, 1)
     # What one place of a role gains by a wrong guess, another loses: a part that holds them all is not in doubt.
     error = math.hypot(standard_error(part, whole), min(guessed / whole, 1 - part))
-    return Share(round(samples), part, error, tuple(reasons))
+    return Share(round(samples), float(part), float(error), tuple((reason, float(n)) for reason, n in reasons))
 
 
 def standard_error(part: float, samples: float) -> float:

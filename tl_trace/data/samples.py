@@ -86,7 +86,7 @@ class SampledCode:
 class Sampling:
     """How sampling went. Where it was refused, a note of the run says why."""
 
-    windows: int = 0  # one for a capture, or for each candidate; an inner capture starts another
+    windows: int = 0  # that were closed and read
     seconds: float = 0.0  # for which it was on
     taken: int = 0  # samples of any kernel, TileLang's or not
     lost: int = 0  # samples that the hardware dropped

@@ -238,9 +238,6 @@ def _capture_end(original: Any) -> Any:
             original(graph)
         finally:
             graph_capture.ended(graph)
-        for session, _ in _open[-1:]:
-            if session.sampler is not None and session.sampler.put_off:
-                session.start_sampling()
 
     return call
 

@@ -33,6 +33,7 @@ def replay(session: Session, graph: Any, original: Callable[[Any], Any]) -> Any:
     if own is None:
         session.notes[notes.GraphCapturedEarlier()] = None
         return original(graph)
+    session.turn_sampling()
     session.under_way.append(None)
     try:
         with own.lock:

@@ -77,14 +77,15 @@ class Session:
     def before_first_launch(self, function: TracedFunction) -> None:
         if self.sampler is not None and function.compiled.target in devices.GPU_TARGETS:
             image = partial(image_of, function.twins.light.kernel.adapter if function.twins else function.stock)
-            self.start_sampling(image)
+            self.sampler.expect(torch.cuda.current_device(), image)
+            self.turn_sampling()
 
-    def start_sampling(self, image: Callable[[], bytes] | None = None) -> None:
-        """It waits for the device the first time, so it is put off while a graph is being captured."""
-        if self.sampler is not None and not self.closed:
+    def turn_sampling(self) -> None:
+        """Opens or closes a window of samples if one is due, but not while a graph is being captured."""
+        if self.sampler is not None and time.monotonic() >= self.sampler.due:
             with graph_capture.gate:
-                capturing = bool(graph_capture.open) or devices.is_capturing()
-                self.sampler.start(torch.cuda.current_device(), capturing=capturing, image=image)
+                if not (self.closed or graph_capture.open or devices.is_capturing()):
+                    self.sampler.turn(self.launch_count)
 
     def launch_id(self, number: int) -> int:
         return self.first_launch_id + number % (1 << 31)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,7 +67,10 @@ class TracedFunction:
             return self._capture(untraced, args, kwargs)
         if session.closed:  # and waiting for the calls that are under way
             return untraced(*args, **kwargs)
-        if self.twins is None and not self.prepare():
+        traced = self.twins is not None or self.prepare()
+        if session.sampler is not None and monotonic() >= session.sampler.due:
+            session.turn_sampling()
+        if not traced:
             self._count_untraced()
             return untraced(*args, **kwargs)
         if session.paused:

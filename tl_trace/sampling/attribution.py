@@ -8,7 +8,14 @@ from itertools import pairwise
 
 from tl_trace.data.model import Columns, Kernel, TraceData
 from tl_trace.data.notes.note import Note
-from tl_trace.data.notes.samples import SameMachineCode, StillSampling, TooLong, UnknownToCupti, Unreadable
+from tl_trace.data.notes.samples import (
+    BetweenWindows,
+    SameMachineCode,
+    StillSampling,
+    TooLong,
+    UnknownToCupti,
+    Unreadable,
+)
 from tl_trace.data.record_format import Layout
 from tl_trace.data.samples import FEWEST_SAMPLES, SAMPLES, SampledCode, Sampling
 from tl_trace.errors import TraceError
@@ -42,9 +49,9 @@ class Build:
 
 def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> TraceData:
     """It asks nothing of the device, so any thread may call it at any time."""
-    if sampler.is_sampling:
-        return replace(data, run=replace(data.run, notes=(*data.run.notes, StillSampling())))
     readouts, kernels = sampler.readouts.copy(), list(data.kernels)
+    if sampler.is_sampling and not any(each.tally.windows for each in readouts.values()):
+        return replace(data, run=replace(data.run, notes=(*data.run.notes, StillSampling())))
     siblings: dict[int, list[Build]] = defaultdict(list)
     for build in builds:
         siblings[build.kernel].append(build)
@@ -60,11 +67,14 @@ def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> 
         except (TraceError, OSError) as error:
             notes[build.kernel][Unreadable(str(error))] = None
             continue
-        counts = readouts[kernels[build.kernel].candidate].counts_of(function)
-        rows[build.kernel] += _rows(counts, sampler.code[function], build, siblings[build.kernel])
+        readout, key = readouts[kernels[build.kernel].candidate], (build.kernel, function)
+        if sampler.rows.get(key, (0,))[0] != (total := readout.totals[function]):  # else as at the last snapshot
+            counts = readout.counts_of(function)
+            sampler.rows[key] = total, _rows(counts, sampler.code[function], build, siblings[build.kernel])
+        rows[build.kernel] += sampler.rows[key][1]
     for at, kernel in enumerate(kernels):
         if not notes[at] and (readout := readouts.get(kernel.candidate)) and at in siblings:
-            notes[at] = dict.fromkeys(_doubts(data, at, readout, heard[at]))
+            notes[at] = dict.fromkeys(_doubts(data, at, readout, heard[at], sampler))
             if notes[at]:
                 rows.pop(at, None)
         kernel = _described(kernel, rows[at], siblings[at]) if at in rows else kernel
@@ -109,17 +119,17 @@ def _sampled(
                 notes[kernel][SameMachineCode(kernels[other].label)] = None
 
 
-def _doubts(data: TraceData, kernel: int, readout: Readout, samples: int) -> Iterator[Note]:
+def _doubts(data: TraceData, kernel: int, readout: Readout, samples: int, sampler: Sampler) -> Iterator[Note]:
     """Where its samples do not fit the time for which a kernel ran."""
     durations, run = data.durations_of(kernel), data.run
-    seconds = min(durations["total_ns"].sum() / 1e9 if len(durations) else math.inf, readout.tally.seconds)
+    seconds = min(durations["total_ns"].sum() / 1e9 if len(durations) else math.inf, readout.longest)
     ghz = run.hardware.max_clock_ghz if run.hardware else _FASTEST_GHZ
     if seconds * ghz * 1e9 / 2**PERIOD * (run.sm_count or _MOST_SMS) - samples >= 2**32:  # one count may have wrapped
         yield TooLong()
     undisturbed = durations["total_ns"][durations["twin"] == data.kernels[kernel].timing_twin].sum()
-    whole = readout.tally.windows and not (readout.tally.lost_windows or readout.failure)
+    whole = readout.tally.windows and not (readout.tally.lost_windows or readout.failure or sampler.is_sampling)
     if whole and not samples and undisturbed > _SURELY_SAMPLED_NS:
-        yield UnknownToCupti()
+        yield BetweenWindows() if sampler.has_gaps else UnknownToCupti()
 
 
 def _rows(counts: Counts, code: Sequence[sass.Instruction], build: Build, siblings: list[Build]) -> Counter[Row]:

@@ -1,7 +1,6 @@
 """CUPTI's PC sampling, through ctypes. The structs are those of cupti_pcsampling.h, alike in CUDA 12 and 13."""
 
 import ctypes
-import operator
 from collections.abc import Callable
 from ctypes import addressof, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from tl_trace.errors import TraceError
 _PERIOD, _STALL_REASONS, _SCRATCH_BUFFER, _HARDWARE_BUFFER, _MODE, _START_STOP = range(1, 7)  # attributes
 _DATA_BUFFER, _WORKER_SLEEP = 8, 9
 _CONTINUOUS = 1
+_ALREADY_ENABLED = 1  # CUPTI_ERROR_INVALID_PARAMETER
 _OUT_OF_MEMORY = 8  # from a read: the hardware's buffer overran
 _NAME_BYTES = 128
 _PCS_PER_READ = 8192
@@ -27,7 +27,7 @@ _STALLED, _REPEATED = "smsp__pcsamp_warps_issue_stalled_", "_not_issued"
 
 Function = tuple[int, str]  # its cubin's CRC, and its symbol
 Counts = dict[tuple[int, str], int]  # samples by address and by the hardware's name for the stall
-Run = Callable[[partial[int]], int]  # makes a call
+Run = Callable[[list[partial[int]]], list[int]]  # makes calls that no other thread's launch may meet
 
 _PC = np.dtype(
     [
@@ -75,6 +75,7 @@ class Readout:
 
     tally: Sampling = Sampling()
     failure: str = ""  # what cut a window short
+    longest: float = 0.0  # the seconds of the longest window
     stalls: dict[int, str] = field(default_factory=dict)  # their names, by index
     _functions: dict[Function, tuple[Array, Array]] = field(default_factory=dict)  # addresses with stalls; counts
 
@@ -97,17 +98,22 @@ class Readout:
         return {(address, self.stalls[stall]): n for (address, stall), n in zip(places, counts.tolist(), strict=True)}
 
 
-def _call(library: Any, name: str, *words: int | None, allowed: int = 0, run: Run = operator.call) -> Any:
+def _prepared(library: Any, name: str, *words: int | None) -> partial[int]:
     """Every call takes one struct of 64-bit words, the first of which is its size."""
     parameters = (c_uint64 * (1 + len(words)))(8 * (1 + len(words)), *(word or 0 for word in words))
-    if (code := run(partial(getattr(library, name), parameters))) not in (0, allowed):
+    return partial(getattr(library, name), parameters)
+
+
+def _check(library: Any, call: partial[int], code: int) -> None:
+    if code:
         library.cuptiGetResultString(code, byref(text := c_char_p()))
-        raise CuptiError(name, (text.value or b"").decode() or f"error {code}")
-    return code, parameters
+        raise CuptiError(call.func.__name__, (text.value or b"").decode() or f"error {code}")
 
 
 def crc_of(library: Any, cubin: bytes) -> int:
-    return _call(library, "cuptiGetCubinCrc", len(cubin), np.frombuffer(cubin, np.uint8).ctypes.data, 0)[1][3]
+    call = _prepared(library, "cuptiGetCubinCrc", len(cubin), np.frombuffer(cubin, np.uint8).ctypes.data, 0)
+    _check(library, call, call())
+    return call.args[0][3]
 
 
 class _Buffer:
@@ -134,12 +140,21 @@ class _Buffer:
 class PcSampling:
     """One context's sampling. It holds the card's counters from its first `start` until `release`.
 
-    Those two calls take about 0.1 s each and hold up launches. `when_idle` makes the calls that wait for the device.
+    Those two calls take about 50 ms each, and the first `enable` 100 ms. Another `start` or a `stop` takes 2 ms.
     """
 
-    def __init__(self, library: Any, context: int, when_idle: Run) -> None:
-        self._library, self._context, self._when_idle = library, context, when_idle
-        self._call("Enable", run=when_idle)
+    def __init__(self, library: Any, context: int) -> None:
+        self._library, self._context = library, context
+        self._stalls: dict[int, str] = {}
+        self._is_enabled = False
+
+    def enable(self, run: Run) -> None:
+        """It stays so, which holds nothing: once CUPTI is in use, it knows only the code that is loaded while it is."""
+        if not self._is_enabled:
+            self._call("Enable", run=run)
+            self._is_enabled = True
+        if self._stalls:
+            return
         self._call("GetNumStallReasons", addressof(count := c_size_t()))
         indices, texts = np.zeros(count.value, np.uint32), np.zeros(count.value, f"S{_NAME_BYTES}")
         pointers = texts.ctypes.data + _NAME_BYTES * np.arange(count.value)
@@ -152,8 +167,12 @@ class PcSampling:
         self._wanted = np.array(list(self._stalls), np.uint32)
         self._own, self._read = _Buffer(count.value), _Buffer(count.value)  # CUPTI needs one of its own
 
-    def _call(self, name: str, *words: int, **how: Any) -> int:
-        return _call(self._library, f"cuptiPCSampling{name}", None, self._context, *words, **how)[0]
+    def _prepared(self, name: str, *words: int) -> partial[int]:
+        return _prepared(self._library, f"cuptiPCSampling{name}", None, self._context, *words)
+
+    def _call(self, name: str, *words: int, run: Run | None = None) -> None:
+        call = self._prepared(name, *words)
+        _check(self._library, call, run([call])[0] if run else call())
 
     def configure(self, period: int, buffer_bytes: int, sums_bytes: int) -> None:
         """Each busy SM is to take a sample every 2**period cycles."""
@@ -170,22 +189,22 @@ class PcSampling:
         attributes = (_Attribute * len(settings))(*(_Attribute(kind, 0, values) for kind, values in settings.items()))
         self._call("SetConfigurationAttribute", len(attributes), addressof(attributes))
 
-    def start(self) -> None:
-        self._call("Start", run=self._when_idle)
+    def start(self, run: Run) -> None:
+        self._call("Start", run=run)
 
-    def stop(self) -> None:
-        self._call("Stop", run=self._when_idle)
+    def stop(self, run: Run) -> None:
+        self._call("Stop", run=run)
 
     def read(self, into: Readout) -> bool:
         """Adds the samples of the window that was just stopped. False if the hardware's buffer overran."""
-        into.stalls = self._stalls
-        while not self._call("GetData", addressof(self._read.data), allowed=_OUT_OF_MEMORY):
+        into.stalls, call = self._stalls, self._prepared("GetData", addressof(self._read.data))
+        while (code := call()) != _OUT_OF_MEMORY:
+            _check(self._library, call, code)
             self._read.add_to(into)
             if not self._read.data.totalNumPcs:
                 return True
         return False
 
-    def release(self) -> None:
-        """It stays enabled, which holds nothing: CUPTI gives no samples of code that is loaded while it is not."""
-        self._call("Disable", run=self._when_idle)
-        self._call("Enable")
+    def release(self, run: Run) -> None:
+        """Both calls may fail, as after a refused start or a fault. The next start will tell if that matters."""
+        self._is_enabled = run([self._prepared("Disable"), self._prepared("Enable")])[1] in (0, _ALREADY_ENABLED)
