@@ -24,12 +24,12 @@ from tests.sampling import known_stalls
 from tl_trace.data.model import Kernel, Run, TraceData
 from tl_trace.data.record_format import layouts_in
 from tl_trace.passes import sass
+from tl_trace.passes.saved_sass import instruction_of
 from tl_trace.passes.source_diff import differences
 from tl_trace.passes.twin_config import TwinConfig
 from tl_trace.sampling.attribution import Build, with_samples
 from tl_trace.sampling.cupti import Readout
 from tl_trace.sampling.sampler import Sampler
-from tl_trace.sampling.saved_code import instruction_of
 from tl_trace.twins.occupancy import image_of
 
 FOLDER = Path(__file__).with_name("fixtures")

@@ -19,8 +19,7 @@ from tl_trace.data.notes.samples import (
 from tl_trace.data.record_format import Layout
 from tl_trace.data.samples import FEWEST_SAMPLES, SAMPLES, SampledCode, Sampling
 from tl_trace.errors import TraceError
-from tl_trace.passes import line_tags, sass
-from tl_trace.sampling import saved_code
+from tl_trace.passes import line_tags, sass, saved_sass
 from tl_trace.sampling.control_flow import ControlFlow
 from tl_trace.sampling.counters import PERIOD
 from tl_trace.sampling.cupti import Counts, Function, Readout
@@ -62,14 +61,14 @@ def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> 
     for at, (build, function, cubin) in enumerate(found):
         try:
             if function not in sampler.code:
-                saved_code.read_ahead(cubin for _, later, cubin in found[at:] if later not in sampler.code)
-                sampler.code[function] = saved_code.functions_in(cubin).get(build.symbol, [])
+                saved_sass.read_ahead(cubin for _, later, cubin in found[at:] if later not in sampler.code)
+                sampler.code[function] = saved_sass.functions_in(cubin).get(build.symbol, [])
         except (TraceError, OSError) as error:
             notes[build.kernel][Unreadable(str(error))] = None
             continue
-        readout, key = readouts[kernels[build.kernel].candidate], (build.kernel, function)
-        if sampler.rows.get(key, (0,))[0] != (total := readout.totals[function]):  # else as at the last snapshot
-            counts = readout.counts_of(function)
+        taken, key = readouts[kernels[build.kernel].candidate], (build.kernel, function)
+        if sampler.rows.get(key, (0,))[0] != (total := taken.totals[function]):  # else as at the last snapshot
+            counts = taken.counts_of(function)
             sampler.rows[key] = total, _rows(counts, sampler.code[function], build, siblings[build.kernel])
         rows[build.kernel] += sampler.rows[key][1]
     for at, kernel in enumerate(kernels):

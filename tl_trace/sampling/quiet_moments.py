@@ -61,8 +61,8 @@ class QuietMoments:
             while time.monotonic() < deadline:
                 quiet = _are_asleep(others) and self._comes_to_rest(deadline, _nap)
                 _nap(_NAP)
-                if int(_stat(os.getpid())[1][_THREADS]) > len(threads):
-                    break
+                if not (own := _stat(threading.get_native_id())[1]) or int(own[_THREADS]) > len(threads):
+                    break  # there is a thread that we do not know
                 if quiet and _are_asleep(others) and time.monotonic() < deadline:
                     return list(map(operator.call, calls))  # with no bytecode between them, at which the GIL could go
             return None

@@ -23,8 +23,8 @@ from tl_trace.data.notes.note import Note
 from tl_trace.data.notes.samples import Refusal, Refused, SamplesLost
 from tl_trace.devices import cupti_library
 from tl_trace.errors import TraceError
-from tl_trace.passes import sass
-from tl_trace.sampling import cupti, saved_code
+from tl_trace.passes import sass, saved_sass
+from tl_trace.sampling import cupti
 from tl_trace.sampling.counters import Counters, Libraries
 from tl_trace.sampling.quiet_moments import NoQuietMoment
 
@@ -81,7 +81,7 @@ class Sampler:
                 if image is not None and self._read_ahead < sass.READ_AHEAD:  # so that the capture's end need not wait
                     self._read_ahead += 1
                     with suppress(TraceError, OSError):  # which is told when the samples are read
-                        saved_code.read_ahead(sass.cubins_in(image())[:1])
+                        saved_sass.read_ahead(sass.cubins_in(image())[:1])
 
     def turn(self, launches: int = 0, candidate: str = "") -> None:
         """Opens or closes a window, if that is `due`. `launches` counts the capture's so far."""

@@ -1,4 +1,4 @@
-"""Keeps the instructions of sampled builds beside TileLang's cache, as nvdisasm takes 0.4 s however few they are."""
+"""Keeps the instructions of builds beside TileLang's cache, as nvdisasm takes 0.4 s however few they are."""
 
 import hashlib
 import json

@@ -3,8 +3,7 @@
 import tilelang
 
 from tests.sampling.recorded import SYMBOL, recording
-from tl_trace.passes import sass
-from tl_trace.sampling import saved_code
+from tl_trace.passes import sass, saved_sass
 
 
 def test_a_build_is_disassembled_once_unless_its_file_is_damaged(tmp_path, monkeypatch):
@@ -13,9 +12,9 @@ def test_a_build_is_disassembled_once_unless_its_file_is_damaged(tmp_path, monke
     monkeypatch.setattr(tilelang.env, "is_cache_enabled", lambda: True)
     monkeypatch.setattr(sass, "disassemble", lambda cubin: asked.append(cubin) or code)
     monkeypatch.setattr(sass, "read_ahead", ahead.extend)
-    assert saved_code.functions_in(b"a") == saved_code.functions_in(b"a") == code and asked == [b"a"]
-    saved_code.read_ahead([b"a", b"b"])
+    assert saved_sass.functions_in(b"a") == saved_sass.functions_in(b"a") == code and asked == [b"a"]
+    saved_sass.read_ahead([b"a", b"b"])
     assert ahead == [b"b"]
     (file,) = tmp_path.rglob("*.sass")
     file.write_bytes(file.read_bytes()[:100])
-    assert saved_code.functions_in(b"a") == code and len(asked) == 2
+    assert saved_sass.functions_in(b"a") == code and len(asked) == 2
