@@ -10,13 +10,13 @@
 // What the test sets.
 int refuse_enable, refuse_start, fail_stop, overrun, drops;
 int pending;  // program counters with samples, at the addresses 0, 16, ...; each has 3 of one stall and 4 of another
-int busy;       // a kernel is running, until the device has been asked once
+int busy;       // a kernel is running, until an event behind it has been queried
 int endless;    // ... or for ever
 int launching;  // threads that are in a launch: with those, the real library would deadlock
 // What it reads.
 int enabled, holds_counters, is_sampling, queries, period;
 
-static int ready, done;
+static int ready, done, awaited;
 static const char* names[] = {"smsp__pcsamp_sample_count", "smsp__pcsamp_warps_issue_stalled_barrier",
                               "smsp__pcsamp_warps_issue_stalled_barrier_not_issued",
                               "smsp__pcsamp_warps_issue_stalled_selected"};
@@ -85,10 +85,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return 
 CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return 0; }
 CUresult cuEventCreate(CUevent* event, unsigned flags) { return 0; }
-CUresult cuCtxRecordEvent(CUcontext context, CUevent event) { return 0; }
-CUresult cuEventQuery(CUevent event) {
-  return queries++, endless || __atomic_exchange_n(&busy, 0, __ATOMIC_SEQ_CST) ? CUDA_ERROR_NOT_READY : 0;
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  return awaited = __atomic_exchange_n(&busy, 0, __ATOMIC_SEQ_CST), 0;
 }
+CUresult cuEventQuery(CUevent event) { return queries++, endless || awaited-- > 0 ? CUDA_ERROR_NOT_READY : 0; }
 
 // A call that launches for so many microseconds, as an op of torch's does without the GIL.
 void launch(int us) {

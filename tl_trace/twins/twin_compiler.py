@@ -16,7 +16,7 @@ from tl_trace.data.notes.note import Note
 from tl_trace.data.notes.twins import NoMachineCode
 from tl_trace.data.record_format import Layout, layouts_in
 from tl_trace.errors import TraceError, TwinError
-from tl_trace.passes import hook, line_tags, sass
+from tl_trace.passes import hook, line_tags, sass, saved_sass
 from tl_trace.passes.instrument_module import AnalysedModule
 from tl_trace.passes.source_diff import differences
 from tl_trace.passes.twin_config import WHOLE_LOOPS, TwinConfig, untraced
@@ -70,7 +70,7 @@ class TwinCompiler:
     def _compile(self, config: TwinConfig) -> tuple[Any, Code]:
         with self._one_at_a_time:
             functions = self._module.recording(config)
-        on_compiled.set(lambda adapter: sass.read_ahead(self._cubins(adapter)))  # for this job's thread
+        on_compiled.set(lambda adapter: saved_sass.read_ahead(self._cubins(adapter)))  # for this job's thread
         with hook.resuming(functions):
             kernel = self._build(config)
         _link(kernel)
@@ -89,7 +89,7 @@ class TwinCompiler:
     def _disassembled(self, adapter: Any) -> Code:
         try:
             cubins = self._cubins(adapter)
-            return sass.disassemble(cubins[0]) if cubins else {}
+            return saved_sass.functions_in(cubins[0]) if cubins else {}
         except sass.SassError as error:
             self.notes = (NoMachineCode(str(error)),)
             return {}
