@@ -77,7 +77,7 @@ def filling(blocks: int) -> Callable[[], Any]:
 
 
 def launch_us(launch: Callable[[], Any], count: int = 400) -> float:
-    """Host time per launch; few enough that the GPU's queue never fills, and that none is left out of the sample."""
+    """Host time per launch, of a kernel so short that the GPU's queue never fills."""
     launch()
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -88,17 +88,20 @@ def launch_us(launch: Callable[[], Any], count: int = 400) -> float:
 
 def host_costs(blocks: int) -> None:
     launch = filling(blocks)
-    ways: dict[str, Any] = {
-        "traced": {},
-        "an unselected kernel": {"kernels": "none"},
-        "an unselected launch": {"launches": 0},
+    ways: dict[str, Any] = {  # the options, and how many launches go before
+        "a kernel's first launches": ({}, 0),
+        "later ones": ({}, 20_000),
+        "an unselected kernel": ({"kernels": "none"}, 0),
+        "an unselected launch": ({"launches": 0}, 0),
     }
     added: dict[str, list[float]] = {way: [] for way in ways}
-    for _ in range(15):
-        for way, options in ways.items():
+    for _ in range(7):
+        for way, (options, before) in ways.items():
             base = launch_us(launch)
             with tl_trace.capture(samples=False, **options):
-                added[way].append(launch_us(launch) - base)
+                for _ in range(before):
+                    launch()
+                added[way].append(launch_us(launch, 4096 if before else 400) - base)
     print(
         f"a launch of {blocks} blocks takes {base:.1f} µs of the host; added:",
         {way: round(statistics.median(us), 2) for way, us in added.items()},

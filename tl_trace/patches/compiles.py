@@ -34,18 +34,22 @@ def install(patches: ExitStack) -> None:
                 compiled_kernels.note_tuned(result.kernel.adapter, result.config, tuner.jit_elaborate or tuner.fn)
         return result
 
-    def set_adapter(kernel: Any, adapter: Any) -> None:
-        vars(kernel)["adapter"] = adapter
+    def remember(kernel: Any) -> None:
         with suppress(Exception):
-            compiled_kernels.remember(kernel, adapter)
+            compiled_kernels.remember(kernel, kernel.adapter)
+
+    def set_noted(kernel: Any, name: str, value: Any) -> None:
+        object.__setattr__(kernel, name, value)
+        if name == "adapter":
+            remember(kernel)
 
     for owner, name, replacement in (
         (PassPipeline, "lower", lower_hooked),
         (JITImpl, "get_tir", get_tir_noted),
         (AutoTuner, "_load_result_from_disk", load_result_noted),
-        (JITKernel, "adapter", property(lambda kernel: vars(kernel).get("adapter"), set_adapter)),
+        (JITKernel, "__setattr__", set_noted),
     ):
         patches.enter_context(patched(owner, name, replacement))
     for each in gc.get_referrers(JITKernel):  # those compiled before tl_trace was imported
         if type(each) is JITKernel:
-            set_adapter(each, each.adapter)
+            remember(each)

@@ -66,7 +66,8 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
 
 def _forget_routes() -> None:
     while _routed:
-        vars(_routed.pop()[0]).pop(_ENTRY, None)
+        with suppress(AttributeError):  # two threads routed it
+            delattr(_routed.pop()[0], _ENTRY)
 
 
 def _leave_in_child() -> None:
@@ -144,12 +145,13 @@ def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
         def until_ready(*args: Any, **kwargs: Any) -> Any:
             """Once a paused session has a function's twins, its launches run nothing of ours."""
             with _lock:
-                if vars(owner).get(_ENTRY) is entry and launch.__self__.is_ready and not graph_capture.open:
-                    vars(owner)[_ENTRY] = untraced
+                if getattr(owner, _ENTRY, None) is entry and launch.__self__.is_ready and not graph_capture.open:
+                    setattr(owner, _ENTRY, untraced)
             return to_session(*args, **kwargs)
 
         standing_by = bool(_open) and _open[-1][0].serves_windows
-        entry = vars(owner)[_ENTRY] = _opaque(until_ready if standing_by else to_session) if launch else untraced
+        entry = _opaque(until_ready if standing_by else to_session) if launch else untraced
+        setattr(owner, _ENTRY, entry)
         _routed.append((owner, entry))
         return entry
 
@@ -200,7 +202,7 @@ def _kernel_call(original: Any) -> Any:
 
 
 def _entry_of(adapter: Any, untraced: Any) -> Any:
-    if (entry := vars(adapter).get(_ENTRY)) is not None:
+    if (entry := getattr(adapter, _ENTRY, None)) is not None:
         return entry
     return untraced if this_thread.tuning else _route(adapter, compiled_kernels.of_adapter(adapter), untraced)
 
@@ -225,7 +227,7 @@ def _capture_begin(original: Any) -> Any:
             graph_capture.began(graph)
         with _lock:
             for owner, entry in _routed:
-                vars(owner)[_ENTRY] = entry
+                setattr(owner, _ENTRY, entry)
         return result
 
     return call
