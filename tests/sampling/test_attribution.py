@@ -13,7 +13,7 @@ from tl_trace.analysis.sample_differences import disagreements, reason_change
 from tl_trace.analysis.sample_shares import shares_of
 from tl_trace.analysis.whole_launches import WholeLaunches
 from tl_trace.api.trace import Trace
-from tl_trace.data.model import DURATIONS, LAUNCHES, TOTALS, WRITERS, Columns, Kernel, Run, path_of
+from tl_trace.data.model import DURATIONS, LAUNCHES, TOTALS, WRITERS, Columns, Kernel, Run, Twin, path_of
 from tl_trace.data.notes.samples import BetweenWindows, Refused, SameMachineCode, TooLong, UnknownToCupti, Unreadable
 from tl_trace.errors import TraceError
 from tl_trace.passes import sass
@@ -187,6 +187,17 @@ def test_a_range_that_a_twin_merged_is_compared_with_the_samples_of_all_its_code
     apart = {name: share for name, share in own.items() if "gemm" not in name and "K_shared" not in name}
     assert traced(apart | both, merged=["qk", "softmax"]) == []
     assert traced(apart | both | {"softmax": own["softmax"]}, merged=["qk", "softmax"]) == ["softmax"]
+
+
+@pytest.mark.parametrize("twin, compared", [("detailed", True), ("gentle", False)])
+def test_a_trace_whose_sites_have_no_places_is_compared_only_where_its_twin_has_every_range(twin, compared):
+    data = trace_of("attention")
+    kernel = replace(data.kernels[0], twins=(Twin("detailed", "auto"), Twin(twin, "auto")))
+    sites = kernel.sampled_sites
+    later = (replace(site, twin=1, parent=site.parent + len(sites) * (site.parent >= 0)) for site in sites)
+    role = shares_of(replace(data, kernels=(kernel,), sites=(*sites, *later)), 0).role("consumer")
+    found = [each.clocked.share for each in role.in_twins.values() if each.site.twin and each.site.name == "softmax"]
+    assert found == [pytest.approx(clocked()["softmax"])] * compared
 
 
 def test_counts_that_may_have_wrapped_are_not_shown():

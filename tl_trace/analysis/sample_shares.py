@@ -157,6 +157,8 @@ def _role(
     sampled = [at for at, site in enumerate(sites) if site.role == name]
     timed = [at for at, site in enumerate(data.sites) if (site.kernel, site.role) == (index, name) and site.nested]
     holders = _holders(data, index, timed)
+    known = {data.sites[at].twin for own in holders.values() for at in own}
+    timed = [at for at in timed if data.sites[at].twin in known]
     lines = shares(causes, lambda row: [(row.place.file, row.place.line)] * bool(row.place.line))
     return SampledRole(
         name=name,
@@ -165,7 +167,7 @@ def _role(
         ranges=tuple(ranges(sites, sampled, lambda row: [row.site] * (row.site >= 0)).values()),
         outside=shares(causes, lambda row: [row.site < 0])[True],
         lines=tuple(SampledLine(file, line, lines[file, line]) for file, line in sorted(lines)),
-        in_twins=ranges(data.sites, timed, lambda row: holders[row.number]) if holders else {},
+        in_twins=ranges(data.sites, timed, lambda row: holders[row.number]),
     )
 
 
@@ -181,7 +183,6 @@ def _holders(data: TraceData, index: int, timed: list[int]) -> dict[int, list[in
         for number, place in enumerate(kernel.sampled.places):
             paths = (keys_to(kernel.sampled_sites, site) for site in place.sites if site >= 0)
             holders[number] = [by_path[path] for path in paths if path in by_path]
-        return holders if by_path else {}
     return holders
 
 
