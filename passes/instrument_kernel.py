@@ -15,7 +15,7 @@ from tl_trace.passes.codegen.lane_batches import LaneBatcher
 from tl_trace.passes.codegen.line_table import LineTable
 from tl_trace.passes.codegen.stats_mode import StatsMode
 from tl_trace.passes.codegen.timeline_mode import TimelineMode
-from tl_trace.passes.lowered import handoffs, roles
+from tl_trace.passes.lowered import races, roles
 from tl_trace.passes.lowered.barriers import Barriers
 from tl_trace.passes.lowered.probe_edges import Placement, Probe
 from tl_trace.passes.lowered.thread_masks import ThreadMasks
@@ -62,17 +62,19 @@ class AnalysedKernel:
     def __init__(self, frame: Frame, tracker: Tracker, payloads: Payloads) -> None:
         self.frame, self._payloads, self._merged = frame, payloads, MergedIfs(tracker.tags)
         root = standalone_markers.restored(frame.root, tracker, payloads, frame.warp_size)
-        root, races = handoffs.with_barriers(root, ThreadMasks(root.top, frame.warp_size))
+        root, missing = races.with_barriers(root, ThreadMasks(root.top, frame.warp_size))
         team = roles.elect(root, ThreadMasks(root.top, frame.warp_size))
         for edit in (self._merged.split, role_exits.with_exits):
             root = edit(root, team)
             team = replace(team, masks=ThreadMasks(root.top, frame.warp_size))
         self._root, self._team, self._barriers = root, team, Barriers(root, team)
+        self._early_releases = self._barriers.early_releases()
         self._placements: dict[TwinConfig, Placement] = {}
         self._line_tables: dict[Detail, LineTable] = {}
         # Placing the markers adds the parameters that their payloads need, so every twin gets the same ones.
         marked = self._placement(TwinConfig("markers"))
         lost_markers.check_queues(marked.probes, team)
+        early = [races.note_of(copy) for copy in self._early_releases.values()]
         source = tracker.source
         origin, markers = source.kernels[frame.index], source.markers[frame.index]
         places: list[Any] = [*markers, *(each for each in source.origins if each.kernel == frame.index)]
@@ -91,7 +93,12 @@ class AnalysedKernel:
             scalars=tuple(str(var.name) for var in frame.scalars),
             dynamic_shared=dynamic_shared_bytes(root.top),
             lines=tuple(sorted({(each.file, each.line) for each in places if each.line})),
-            lost=(*source.refused[frame.index], *lost_markers.losses(root, markers, marked.begins, team), *races),
+            lost=(
+                *source.refused[frame.index],
+                *lost_markers.losses(root, markers, marked.begins, team),
+                *missing,
+                *early[:1],
+            ),
             work=frame.work,
             blocks=math.prod(ir.constant(extent) or 0 for extent in frame.grid),
             cooperative=any(leaf.op == "sync_grid" for leaf in root.leaves()),
@@ -162,7 +169,7 @@ class AnalysedKernel:
             layout = lines.linked(layout, placement)
             if config.detail == "markers":
                 body, layout = lines.tagged(body, layout)
-        return Recorded([*opening, *body], layout)
+        return Recorded([*opening, *races.with_waits(body, self._early_releases)], layout)
 
     def _line_table(self, detail: Detail) -> LineTable:
         if detail not in self._line_tables:

@@ -15,10 +15,11 @@ import tl_trace
 from benchmarks.real_kernels import harvesting
 from benchmarks.real_kernels.interception import Request
 from benchmarks.turns import one_line
-from tl_trace.data.notes.twins import MissingBarrier
+from tl_trace.data.notes.twins import EarlyRelease, MissingBarrier
 from tl_trace.data.record_format import layouts_in
 from tl_trace.passes.source_diff import differences
 
+_RACES = EarlyRelease, MissingBarrier
 GOOD, SKIPPED = "equal", "stock fails"
 
 
@@ -61,7 +62,7 @@ def _check(task: tuple[Path, str, str | None]) -> tuple[str, list[str]]:
         return "traced fails", [one_line(error)]
     if changed:
         return "code differs", changed
-    if lost := [str(note) for layout in layouts for note in layout.lost if not isinstance(note, MissingBarrier)]:
+    if lost := [str(note) for layout in layouts for note in layout.lost if not isinstance(note, _RACES)]:
         return "ranges lost", lost
     kernels = re.findall(r'^extern "C" __global__.*\{$', stock, re.MULTILINE)
     if len(layouts) != len(kernels) or not all(layout.sites for layout in layouts):

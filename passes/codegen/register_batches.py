@@ -19,7 +19,7 @@ from tvm import tirx
 from tl_trace.data import record_format
 from tl_trace.data.record_format import Batch, Event, Value
 from tl_trace.passes.codegen.role_exits import FINISH, holds_exit, is_final_role_split
-from tl_trace.passes.lowered import handoffs
+from tl_trace.passes.lowered import races
 from tl_trace.passes.lowered.probe_edges import Placement, ProbeEdge
 from tl_trace.passes.lowered.roles import Team
 from tl_trace.passes.lowered.tree import Node
@@ -275,7 +275,7 @@ class Batcher:
         return (
             node in self.opened
             or (node.standalone and node.kind != "marker")
-            or any(leaf.op in (*EXIT_OPS, handoffs.ADDED) for leaf in inside)
+            or any(leaf.op in (*EXIT_OPS, races.ADDED) for leaf in inside)
         )
 
     def _finish(self) -> list[ir.Stmt]:

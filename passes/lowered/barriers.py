@@ -127,6 +127,21 @@ class Barriers:
         waits = [user for user in ring.users if user.is_wait and self._only_loads(user)]
         return self._loaded_by(leaf for wait in waits for leaf in self._until_wait(wait))
 
+    def early_releases(self) -> dict[Node, Node]:
+        """Each arrive that lets a bulk load overwrite a stage which a copy into registers may still be reading.
+
+        Nothing uses the copy's result before the arrive, so nothing waits for its loads.
+        """
+        found = {}
+        for leaf, ring in self._rings.items():
+            copy = next((other for other in self._following(leaf, -1) if not other.is_free), leaf)
+            if leaf.op == "ptx_arrive_barrier" and copy.op == "=" and copy.work and copy.work.verb == "copy":
+                waits = [user for user in ring.users if user.is_wait and user.runs > ring.high - ring.low + 1]
+                loads = [load for wait in waits for load in self._until_wait(wait) if load.op in intrinsics.BULK_LOADS]
+                if any(load.work and set(load.work.shared_writes) & set(copy.work.shared_reads) for load in loads):
+                    found[leaf] = copy
+        return found
+
     def _roles_at(self, leaves: list[Node]) -> tuple[str, ...]:
         return tuple(
             role.name for role in self._roles if any(self._masks.at[leaf][role.threads].any() for leaf in leaves)

@@ -48,12 +48,24 @@ class LaunchFields(NamedTuple):
     capacity: int = 0  # records per slot
     slot: int = 0  # a slot's length in records, with header and slack
     timer: int = 0  # the address of its first cell
-    first: int = 0  # the traced blocks are first, first + step, ...
-    step: int = 1
-    inverse: int = 0  # 2**32 / step, rounded up, which spares the kernel a division
+    # A block's row of slots is `block * scale + offset` in 32 bits, rotated right by `shift`, if that is below `count`.
+    scale: int = 0
+    offset: int = 0
+    shift: int = 0
     count: int = 0  # type: ignore[assignment]
     wanted: int = 0  # a host word where a writer that ran out of room leaves what it needed
     positions: int = 0  # when watching for hangs: a host record per writer of launch id, position, iteration, 0
+
+
+def choosing(blocks: range) -> dict[str, int]:
+    """The fields with which just these blocks record, with no division in the kernel.
+
+    A multiple of the step, times the inverse of the step's odd part, is its quotient followed by zeros. Any other
+    number comes out larger than every quotient.
+    """
+    shift = (blocks.step & -blocks.step).bit_length() - 1
+    scale = pow(blocks.step >> shift, -1, 1 << 32)
+    return {"scale": scale, "offset": -blocks.start * scale % (1 << 32), "shift": shift, "count": len(blocks)}
 
 
 LAUNCH_FIELDS = LaunchFields._fields

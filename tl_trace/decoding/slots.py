@@ -7,7 +7,7 @@ import numpy as np
 
 from tl_trace.data.model import Array
 from tl_trace.data.options import Selection, selects
-from tl_trace.data.record_format import HEADER_RECORDS, RECORD_BYTES, RECORD_WORDS, LaunchFields, Layout
+from tl_trace.data.record_format import HEADER_RECORDS, RECORD_BYTES, RECORD_WORDS, LaunchFields, Layout, choosing
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class Plan:
 
     @cached_property
     def fields(self) -> LaunchFields:
-        blocks = self.blocks
-        sample = {"first": blocks.start, "step": blocks.step, "inverse": -(-(1 << 32) // blocks.step) % (1 << 32)}
-        return LaunchFields(capacity=self.capacity, slot=self.slot, count=len(blocks), **sample)
+        return LaunchFields(capacity=self.capacity, slot=self.slot, **choosing(self.blocks))
 
 
 @dataclass(frozen=True)

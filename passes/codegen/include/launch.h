@@ -36,9 +36,9 @@ struct __tlt_slot {
 
 // It has no branch, so that ptxas can put it where the writer waits for a load anyway.
 __TLT_FUNCTION __tlt_slot __tlt_slot_of(const __tlt_launch& launch, unsigned block, int writer_index, unsigned writers) {
-  unsigned distance = block - (unsigned)launch.first;
-  unsigned row = launch.step == 1 ? distance : (unsigned long long)distance * (unsigned)launch.inverse >> 32;
-  bool traced = (writer_index >= 0) & (row * (unsigned)launch.step == distance) & (row < (unsigned)launch.count);
+  unsigned scaled = block * (unsigned)launch.scale + (unsigned)launch.offset, shift = launch.shift;
+  unsigned row = scaled >> (shift & 31) | scaled << (-shift & 31);
+  bool traced = (writer_index >= 0) & (row < (unsigned)launch.count);
   return {(row * writers + writer_index) * (unsigned)launch.slot, traced};
 }
 

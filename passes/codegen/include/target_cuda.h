@@ -61,6 +61,7 @@ __TLT_FUNCTION unsigned __tlt_warp_max(unsigned value) {
 #endif
 }
 
+#define __tlt_await_reads() asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 #define __tlt_barrier_arrive(number, threads) asm volatile("bar.arrive " #number ", " #threads ";" ::: "memory")
 #define __tlt_barrier_sync(number, threads) asm volatile("bar.sync " #number ", " #threads ";" ::: "memory")
 

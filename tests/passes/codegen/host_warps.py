@@ -49,7 +49,7 @@ def on_the_host(func, folder, **build):
         "records": "(long long)buffer.data()",
         "capacity": "atoi(words[2])",
         "slot": f"atoi(words[2]) + {HEADER_RECORDS + layout.slack}",
-        "step": 1,
+        "scale": 1,
         "count": BLOCKS,
         "launch_id": LAUNCH_ID,
         "wanted": "(long long)&wanted",

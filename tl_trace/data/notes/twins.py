@@ -34,3 +34,13 @@ class MissingBarrier(Note):
         "The kernel has a race: one role writes {buffer} ({file}:{written}) and another reads it (line {read}), with "
         "no barrier between. Traced launches get one, or tracing would bring the race out. Add one to the kernel."
     )
+
+
+class EarlyRelease(Note):
+    buffer: str
+    file: str
+    line: int
+    wording = (
+        "The kernel has a race: a stage is released to TMA while loads from {buffer} ({file}:{line}) may be in flight. "
+        "Traced launches wait for them, which may add a few percent, or tracing could bring the race out."
+    )

@@ -1,4 +1,4 @@
-"""A buffer that one role leaves for another with no barrier between."""
+"""Races of a kernel's own, which its twins must not bring out."""
 
 import re
 
@@ -10,7 +10,7 @@ import torch
 import tl_trace
 from tests.kernels import GPU_SPIN
 from tests.passes.lowering import twin
-from tl_trace.data.notes.twins import MissingBarrier
+from tl_trace.data.notes.twins import EarlyRelease, MissingBarrier
 
 UNSYNCHRONISED = {"tl.disable_thread_storage_sync": True}
 
@@ -59,6 +59,32 @@ def test_every_twin_orders_the_write_before_the_read_and_says_so(detail):
 def test_no_barrier_is_added_where_it_is_needless_or_not_sure_to_be_right(way):
     source, layout = twin(handing_over(way), config=UNSYNCHRONISED)
     assert layout.lost == () and not re.search(r"^ +__tlt_barrier_", source, re.MULTILINE)
+
+
+def through_registers(steps):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64 * steps), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            own, c = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(A[0, 64 * k], a)
+                T.copy(a, own)
+                T.copy(A[0, 64 * k], b)
+                T.gemm(own, b, c)
+            T.copy(c, C)
+
+    return main
+
+
+@pytest.mark.parametrize("steps, detail, waits", [(8, "markers", 1), (8, "auto", 1), (2, "markers", 0)])
+def test_a_stage_that_is_filled_again_is_released_only_when_its_loads_are_done(steps, detail, waits):
+    source, layout = twin(through_registers(steps), detail=detail)
+    assert (
+        len(re.findall(r"^ +__tlt_await_reads.*\n(?: +__tlt_at.*\n)? +mbarrier.*arrive", source, re.MULTILINE)) == waits
+    )
+    assert [(type(note), note.buffer) for note in layout.lost] == [(EarlyRelease, "a")] * waits
 
 
 @pytest.mark.gpu

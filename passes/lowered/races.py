@@ -1,20 +1,25 @@
-"""Finds a shared buffer that one role writes and another reads with nothing to order them, and adds the barrier.
+"""Closes two kinds of race that a kernel wins nearly always, and that its twins would lose far more often.
+
+One role writes a shared buffer and another reads it, with nothing to order them. A twin's stores after A's loop would
+make A come second:
 
     role A:  loop; total[i] = x              ->    loop; total[i] = x; bar.arrive
     role B:  loop; y /= total[i]                   loop; bar.sync; y /= total[i]
 
-Such a kernel is right only because A comes first, and a twin's stores after A's loop would make it come second.
+A stage is released to TMA while loads from it are in flight. For how long hangs on ptxas's schedule:
+
+    copy(stage, registers); arrive(empty)    ->    copy(stage, registers); wait for the loads; arrive(empty)
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
 
 from tl_trace.data.model import Array
-from tl_trace.data.notes.twins import MissingBarrier
+from tl_trace.data.notes.twins import EarlyRelease, MissingBarrier
 from tl_trace.passes.lowered.barriers import barrier_id
 from tl_trace.passes.lowered.thread_masks import ThreadMasks
 from tl_trace.passes.lowered.tree import Node, edited
@@ -49,6 +54,19 @@ def with_barriers(root: Node, masks: ThreadMasks) -> tuple[Node, tuple[MissingBa
         written, used = (next(leaf.origin for leaf in node.leaves() if leaf.origin) for node in (write, reads[0]))
         notes.append(MissingBarrier(buffer, written.file, written.line, used.line))
     return edited(root, edits) if edits else root, tuple(notes)
+
+
+def with_waits(body: list[ir.Stmt], releases: Collection[Node]) -> list[ir.Stmt]:
+    def waiting(stmt: ir.Stmt) -> ir.Stmt | None:
+        early = any(stmt.same_as(release.stmt) for release in releases)
+        return ir.sequence([helper("await_reads"), stmt]) if early else None
+
+    return [ir.rewrite(stmt, waiting) for stmt in body] if releases else body
+
+
+def note_of(copy: Node) -> EarlyRelease:
+    assert copy.origin is not None and copy.work is not None
+    return EarlyRelease(copy.work.reads[0], copy.origin.file, copy.origin.line)
 
 
 class _Finder:
