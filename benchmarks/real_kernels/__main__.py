@@ -3,6 +3,7 @@
     python -m benchmarks.real_kernels harvest EXAMPLES CACHE    collect the kernels; no GPU
     python -m benchmarks.real_kernels lower CACHE               compare traced code with stock; no GPU
     python -m benchmarks.real_kernels run EXAMPLES OUT          results, slowdown and build time; a Hopper GPU
+    python -m benchmarks.real_kernels build EXAMPLES OUT        build time alone, one program at a time; a GPU
     python -m benchmarks.real_kernels table OUT                 the table of such a run
 
 EXAMPLES is TileLang's source release, or the `examples` folder in it. To get the release:
@@ -31,14 +32,15 @@ def parser() -> argparse.ArgumentParser:
         "python -m benchmarks.real_kernels", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     modes = top.add_subparsers(dest="mode", required=True)
-    harvest, lower, run, table = (modes.add_parser(name) for name in ("harvest", "lower", "run", "table"))
-    for mode in (harvest, run):
+    harvest, lower, run, build, table = map(modes.add_parser, ("harvest", "lower", "run", "build", "table"))
+    build.set_defaults(jobs=1, sampled=None, cache=None)
+    for mode in (harvest, run, build):
         mode.add_argument("examples", type=Path, help="the source release, or its examples folder")
     for mode in (harvest, lower):
         mode.add_argument("cache", type=Path, help="the folder of harvested kernels and their sources")
-    for mode in (run, table):
+    for mode in (run, build, table):
         mode.add_argument("out", type=Path, help="a folder for each kernel's figures and trace")
-    for mode in (lower, run):
+    for mode in (lower, run, build):
         mode.add_argument("-k", "--only", nargs="+", default=[""], help="only kernels whose names hold one of these")
     for mode in (harvest, lower, run):
         mode.add_argument("-j", "--jobs", type=int, default=cores(), help="processes at once")
@@ -83,7 +85,7 @@ def main() -> int:
                 sys.exit(f"no kernel in {args.cache} matches; run harvest first, or widen --only")
             return 0 if lowering.sweep(kernels, args.arch, args.detail, args.jobs) else 1
 
-        if args.mode == "run":
+        if args.mode in ("run", "build"):
             names = [name for name in NAMES if any(part in name for part in args.only)]
             if not names:
                 sys.exit(f"--only matches none of {', '.join(NAMES)}")

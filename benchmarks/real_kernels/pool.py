@@ -10,7 +10,7 @@ from pathlib import Path
 _PRELOADED = ["torch", "torch._inductor", "torch._dynamo", "torch.profiler"]  # not TileLang, whose import starts CUDA
 
 
-def run_all(names: list[str], examples: Path, out: Path, jobs: int, sampled: int) -> None:
+def run_all(names: list[str], examples: Path, out: Path, jobs: int, sampled: int | None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
@@ -28,7 +28,7 @@ def run_all(names: list[str], examples: Path, out: Path, jobs: int, sampled: int
             print(f"[{time.monotonic() - started:4.0f} s] {process.name} {outcome}", flush=True)
 
 
-def _measure(examples: Path, out: Path, name: str, sampled: int) -> None:
+def _measure(examples: Path, out: Path, name: str, sampled: int | None) -> None:
     with open(out / f"{name}.log", "w") as log:
         for stream in sys.stdout, sys.stderr:
             os.dup2(log.fileno(), stream.fileno())

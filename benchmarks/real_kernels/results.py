@@ -19,6 +19,12 @@ def publish(folder: Path) -> bool:
     """Prints the table; true if every kernel that was tried gave its figures and the same outputs."""
     tried = [name for name in NAMES if (folder / f"{name}.log").exists()]
     results = {name: json.loads(path.read_text()) for name in tried if (path := folder / f"{name}.json").exists()}
+    if results and not any("outputs" in each for each in results.values()):
+        print(
+            *(f"{name}: {each['stock_seconds']:.1f} s, {_build(each):.2f}x" for name, each in results.items()), sep="\n"
+        )
+        print(_builds(results))
+        return len(results) == len(tried)
     console, table = Console(width=200, markup=False, highlight=False), Table(*_COLUMNS, box=None, pad_edge=False)
     for name, result in results.items():
         table.add_row(
@@ -73,6 +79,12 @@ def _spread(what: str, figures: dict[str, float], show: Callable[[float], str]) 
     return f"{what}, of {len(figures)}: geometric mean {show(mean)}, worst {show(figures[worst])} ({worst})"
 
 
+def _builds(results: dict[str, Result]) -> str:
+    return _spread(
+        "twins' build over untraced", {name: _build(each) for name, each in results.items()}, "{:.2f}".format
+    )
+
+
 def _totals(results: dict[str, Result]) -> list[str]:
     def percent(ratio: float) -> str:
         return f"{ratio - 1:+.1%}"
@@ -87,7 +99,7 @@ def _totals(results: dict[str, Result]) -> list[str]:
         f"over both 5% and 0.3 µs: {slow}",
         _spread("cost of the twin that the shares rest on", costs, percent) if costs else "no cost was measured",
         f"at most 10% of the limiting role in no range: {covered} of {len(kernels)}",
-        _spread("twins' build over untraced", {name: _build(each) for name, each in results.items()}, "{:.2f}".format),
+        _builds(results),
     ]
     for key, launches in zip(_REPORTED, (5, 100), strict=True):
         near = [abs(off) <= max(0.02 * ns, 1000) for each in results.values() for off, ns in _errors(each, key)]

@@ -35,7 +35,8 @@ _PAUSE = "spin_kernel"  # torch's, between two calls; it keeps the card under it
 Call = Callable[[], Any]
 
 
-def measure(examples: Path, out: Path, name: str, sampled: int) -> None:
+def measure(examples: Path, out: Path, name: str, sampled: int | None) -> None:
+    """With no count of repeats that take samples, it times only the builds."""
     torch.manual_seed(0)
     call, outputs = _example(examples, CASES[name]) if name in CASES else [getattr(libraries, name)()] * 2
     with _compiling() as stock_seconds:
@@ -45,6 +46,9 @@ def measure(examples: Path, out: Path, name: str, sampled: int) -> None:
         call()
         twins_seconds = time.perf_counter() - start
     result = {"stock_seconds": sum(stock_seconds), "twins_seconds": twins_seconds}
+    if sampled is None:
+        (out / f"{name}.json").write_text(json.dumps(result))
+        return
     result["outputs"] = _compare(outputs)
     figures, trace = _timed(call, sampled)
     (out / f"{name}.json").write_text(json.dumps(result | figures, default=to_json))
