@@ -29,14 +29,18 @@ def records_to_keep(root: Node, team: Team, stored: Mapping[tuple[Node, int], in
     return sum(stored.values()) if fits else None
 
 
-def rewritten(stmt: ir.Stmt, claim: ir.Stmt, root: Node, block: ir.Expr) -> list[ir.Stmt]:
-    """What stands for a statement of a body that was made to store as it goes."""
-    if stmt.same_as(claim) or ir.call_of(stmt) == "tl_trace.stop":
-        return []
-    if ir.call_of(stmt) == "tl_trace.finish":
-        return [helper("finish_kept", int(root.may_take_seconds), block)]
-    inner = [
-        ir.sequence(new for each in ir.items(body) for new in rewritten(each, claim, root, block))
-        for body in ir.bodies(stmt)
-    ]
-    return [ir.rebuilt(stmt, inner) if inner else stmt]
+def rewritten(body: list[ir.Stmt], claim: ir.Stmt, root: Node, team: Team, block: ir.Expr) -> list[ir.Stmt]:
+    """What stands for a body that was made to store as it goes."""
+    is_long, has_roles = int(root.may_take_seconds), len(team.roles) > 1
+    claims = [helper("claim_alone", block)] * has_roles
+    finish = helper("finish_alone", is_long) if has_roles else helper("finish_by_lanes", is_long, block)
+
+    def new(stmt: ir.Stmt) -> list[ir.Stmt]:
+        if stmt.same_as(claim):
+            return claims
+        if (call := ir.call_of(stmt)) in ("tl_trace.stop", "tl_trace.finish"):
+            return [finish] * (call == "tl_trace.finish")
+        inner = [ir.sequence(made for each in ir.items(own) for made in new(each)) for own in ir.bodies(stmt)]
+        return [ir.rebuilt(stmt, inner) if inner else stmt]
+
+    return [made for stmt in body for made in new(stmt)]

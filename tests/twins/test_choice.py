@@ -30,6 +30,15 @@ def test_one_note_tells_the_worst_of_all_twins():
     assert str(harm) == "serialised wgmma and 40 more local loads and stores in its hot code"
 
 
+def test_a_light_twin_that_fits_an_sm_far_better_than_its_kernel_is_built_again():
+    def light(own, stock, grid=None):
+        return judged(TwinConfig("markers"), facts(own), "", facts(stock), [Demand(grid)])
+
+    assert is_worth_another_try(light(3, 2)) and str(light(3, 2).harm) == "1 more blocks per SM"
+    assert best([light(3, 2), light(2, 2)]).harm == light(9, 8).harm == light(3, 2, grid=2).harm == light(2, 2).harm
+    assert not is_worth_another_try(twin(blocks=3, stock=facts(2)))
+
+
 def test_a_twin_whose_code_differs_never_runs():
     assert steps(twin(0, fault="other code"), twin(1, serialised=True)) == [1]
     assert steps(twin(0, fault="other code")) == []

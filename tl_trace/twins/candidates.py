@@ -91,7 +91,11 @@ def _other_ways(compiler: TwinCompiler, tried: Candidate) -> list[TwinConfig]:
         return [replace(config, blocks_per_sm=bounds)]
     sparing = [replace(config, low_registers=True)] * (config.mode == "timeline" and not config.watch)
     unbounded = bool(config.blocks_per_sm) and choice.may_lose_blocks(compiler.stock)
-    return [*sparing, *[replace(config, blocks_per_sm=())] * unbounded] if harm.spills else []
+    return (
+        [*sparing, *[replace(config, blocks_per_sm=())] * unbounded]
+        if harm.spills
+        else sparing * bool(harm.more_blocks)
+    )
 
 
 def _by_index(compiler: TwinCompiler, values: list[int]) -> tuple[int, ...]:

@@ -38,15 +38,19 @@ class Harm(NamedTuple):
     heavy_spills: int = 0  # local loads and stores added to hot loops, where they are many
     spills: int = 0  # ... and however few
     blocks: int = 0
+    more_blocks: int = 0  # per SM, where they are many more: the twin may be faster than the kernel
 
     def __str__(self) -> str:
         said = (
             "serialised wgmma",
             f"{self.blocks} fewer blocks per SM",
             f"{self.spills} more local loads and stores in its hot code",
+            f"{self.more_blocks} more blocks per SM",
         )
         return " and ".join(
-            text for text, has in zip(said, (self.serialised, self.blocks, self.spills), strict=True) if has
+            text
+            for text, has in zip(said, (self.serialised, self.blocks, self.spills, self.more_blocks), strict=True)
+            if has
         )
 
 
@@ -72,6 +76,8 @@ def judged(
             left = own.resources.blocks_per_sm
             lost = max(min(theirs.resources.blocks_per_sm, demand.blocks or 2**31) - left, 0)
             harms.append(Harm(scarce_blocks=lost * (left < _MANY_BLOCKS), blocks=lost))
+            gained = min(left, demand.blocks or left) - theirs.resources.blocks_per_sm
+            harms.append(Harm(more_blocks=gained * (gained * _MANY_BLOCKS >= theirs.resources.blocks_per_sm)))
             # Blocks that all ran at once may wait for each other, whether or not the launch says so.
             at_once = demand.cooperative or (demand.blocks or 2**31) <= theirs.resources.blocks_per_sm
             if lost and (at_once or not left):
@@ -87,7 +93,8 @@ def judged(
 def is_worth_another_try(build: Candidate) -> bool:
     """A bound on its registers may have made any of its spills."""
     harm = build.harm
-    return bool(harm.blocks or harm.heavy_spills or (harm.spills and build.config.blocks_per_sm))
+    faster = harm.more_blocks and build.config.detail == "markers"  # its time is given as the kernel's
+    return bool(faster or harm.blocks or harm.heavy_spills or (harm.spills and build.config.blocks_per_sm))
 
 
 def may_lose_blocks(stock: Sequence[KernelFacts]) -> bool:

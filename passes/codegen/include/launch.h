@@ -29,38 +29,42 @@ __TLT_FUNCTION void __tlt_put_clocks(bool on, long long at, __tlt_clocks read) {
   __tlt_put(on, at, read.cycles, read.cycles >> 32, read.ns, read.ns >> 32);
 }
 
-struct __tlt_slot {
-  unsigned header;  // the number of its first record
-  bool traced;
-};
-
-// It has no branch, so that ptxas can put it where the writer waits for a load anyway.
-__TLT_FUNCTION __tlt_slot __tlt_slot_of(const __tlt_launch& launch, unsigned block, int writer_index, unsigned writers) {
+// The row of the buffer that a block records to, if it is below `launch.count`.
+__TLT_FUNCTION unsigned __tlt_row(const __tlt_launch& launch, unsigned block) {
   unsigned scaled = block * (unsigned)launch.scale + (unsigned)launch.offset, shift = launch.shift;
-  unsigned row = scaled >> (shift & 31) | scaled << (-shift & 31);
-  bool traced = (writer_index >= 0) & (row < (unsigned)launch.count);
-  return {(row * writers + writer_index) * (unsigned)launch.slot, traced};
+  return scaled >> (shift & 31) | scaled << (-shift & 31);
 }
 
-// At the end the SMs spread over the timer's cells, since L2 takes the atomics of one address one after another.
-__TLT_FUNCTION long long __tlt_timer_word(const __tlt_launch& launch, bool ends, unsigned block) {
-  unsigned cell = __tlt_sm() % __TLT_TIMER_CELLS;
-  return launch.timer + ((ends ? cell : block) * __TLT_TIMER_STRIDE + ends * 8u);
+// The number of the first record of a writer's slot.
+__TLT_FUNCTION unsigned __tlt_header(const __tlt_launch& launch, unsigned row, int writer_index, unsigned writers) {
+  return (row * writers + writer_index) * (unsigned)launch.slot;
 }
 
-// The first record after the header of a writer's slot, or 0 if it is not to record.
+// A cell has the start, and then the end. Ends spread over the cells, as L2 takes one address's atomics one by one.
+__TLT_FUNCTION long long __tlt_cell(const __tlt_launch& launch, unsigned number) {
+  return launch.timer + number % __TLT_TIMER_CELLS * __TLT_TIMER_STRIDE;
+}
+
+// What a thread is to do at its exit: nothing, or end the launch's timer. A writer with a slot has a larger number.
+enum : unsigned { __TLT_IDLE, __TLT_TIMES };
+
+// Starts the launch's timer. Gives one of those two, or else the first record after the header of the writer's slot.
+// It has no branch, so that ptxas can put it where the writer waits for a load anyway.
 __TLT_FUNCTION unsigned __tlt_take_slot(const __tlt_launch& launch, unsigned block, int writer_index, unsigned writers,
-                                        bool writes, __tlt_clocks start) {
-  __tlt_slot slot = __tlt_slot_of(launch, block, writer_index, writers);
-  __tlt_put_clocks(slot.traced & writes, __tlt_address(launch, slot.header), start);
-  bool times = (writer_index == 0) & writes & (block < __TLT_TIMER_CELLS) & (launch.timer != 0);
-  __tlt_raise(times, __tlt_timer_word(launch, false, block), start.ns);
-  return slot.traced ? slot.header + __TLT_HEADER_RECORDS : 0;
+                                        __tlt_clocks start) {
+  bool times = (writer_index >= 0) & (launch.timer != 0);
+  __tlt_put_wide(times & (writer_index == 0) & (block < __TLT_TIMER_CELLS), launch.timer + block * __TLT_TIMER_STRIDE, start.ns);
+  unsigned row = __tlt_row(launch, block), first = __tlt_header(launch, row, writer_index, writers) + __TLT_HEADER_RECORDS;
+  return times & (row < (unsigned)launch.count) ? first : times;
 }
 
-// Every writer of every block calls this, traced or not.
-__TLT_FUNCTION void __tlt_end_launch(const __tlt_launch& launch, bool is_writer, __tlt_clocks end) {
-  __tlt_raise(is_writer & (launch.timer != 0), __tlt_timer_word(launch, true, 0), end.ns);
+// The clock picks the cell. A thread's or SM's number would queue behind the epilogue's stores, which a short block feels.
+__TLT_FUNCTION void __tlt_end_launch(const __tlt_launch& launch, bool times, __tlt_clocks end) {
+  __tlt_raise(times, __tlt_cell(launch, (unsigned)end.cycles / 8) + 8, end.ns);
+}
+
+__TLT_FUNCTION void __tlt_start_clocks(const __tlt_launch& launch, bool on, unsigned first, __tlt_clocks start) {
+  __tlt_put_clocks(on, __tlt_address(launch, first - __TLT_HEADER_RECORDS), start);
 }
 
 __TLT_FUNCTION void __tlt_end_clocks(const __tlt_launch& launch, bool on, unsigned first, __tlt_clocks end) {

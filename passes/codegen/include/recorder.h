@@ -25,7 +25,7 @@ __TLT_FUNCTION unsigned __tlt_bits(float value) {
   __tlt_clocks __tlt_ended
 #define __tlt_stop()                 \
   __tlt_ended = __tlt_both_clocks(); \
-  __tlt_end_launch(__tlt_l, __tlt_writer_index<1>(__tlt_writers(), __tlt_thread) >= 0, __tlt_ended)
+  __tlt_end_launch(__tlt_l, __tlt_times(__tlt_w), __tlt_ended)
 #define __tlt_hold(i, value) __tlt_v[i] = (unsigned)(value)
 #define __tlt_hold_float(i, value) __tlt_v[i] = __tlt_bits(value)
 #define __tlt_hold_wide(i, value) \

@@ -3,10 +3,12 @@
 // where batches are kept in lanes, and else once a batch, for all probes at once. Other probes go straight to the slot.
 struct __tlt_writer {
   unsigned first, lane;
-  bool writes;
+  bool writes, times;
   unsigned from, until, low, high;
   unsigned long long count, total;
 };
+
+__TLT_FUNCTION bool __tlt_times(const __tlt_writer& writer) { return writer.times; }
 
 __TLT_FUNCTION unsigned long long* __tlt_tally_of(const __tlt_launch& launch, const __tlt_writer& writer, unsigned probe) {
   return (unsigned long long*)__tlt_address(launch, writer.first + probe * __TLT_TALLY_RECORDS);
@@ -16,8 +18,10 @@ template <bool Lanes, unsigned Probes, unsigned... Threads>
 __TLT_FUNCTION __tlt_writer __tlt_begin(const __tlt_launch& launch, unsigned thread, unsigned block, __tlt_clocks start) {
   int writer_index = __tlt_writer_index<Lanes ? __TLT_WARP : 1>(__tlt_team<Threads...>(), thread);
   bool writes = __tlt_writer_index<1>(__tlt_team<Threads...>(), thread) >= 0;
-  unsigned first = __tlt_take_slot(launch, block, writer_index, sizeof...(Threads), writes, start);
-  __tlt_writer writer = {first, thread % __TLT_WARP, writes && first, 0, 0, ~0u, 0, 0, 0};
+  unsigned taken = __tlt_take_slot(launch, block, writer_index, sizeof...(Threads), start);
+  unsigned first = taken > __TLT_TIMES ? taken : 0;
+  __tlt_start_clocks(launch, writes && first, first, start);
+  __tlt_writer writer = {first, thread % __TLT_WARP, writes && first, writes && taken, 0, 0, ~0u, 0, 0, 0};
   for (unsigned some = 0; some < Probes * __TLT_TALLY_RECORDS; some += Lanes ? __TLT_WARP : 1) {
     unsigned record = some + (Lanes ? writer.lane : 0), low = record % __TLT_TALLY_RECORDS ? ~0u : 0;
     __tlt_put(first && record < Probes * __TLT_TALLY_RECORDS, __tlt_address(launch, first + record), low, low, 0, 0);

@@ -21,6 +21,10 @@ __TLT_FUNCTION void __tlt_put(bool on, long long at, unsigned a, unsigned b, uns
   if (on) __builtin_memcpy((void*)at, record, sizeof record);
 }
 
+__TLT_FUNCTION void __tlt_put_wide(bool on, long long at, unsigned long long value) {
+  if (on) *(unsigned long long*)at = value;
+}
+
 __TLT_FUNCTION void __tlt_raise(bool on, long long at, unsigned long long value) {
   if (on && *(unsigned long long*)at < value) *(unsigned long long*)at = value;
 }

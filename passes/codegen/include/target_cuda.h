@@ -24,6 +24,16 @@ __TLT_FUNCTION void __tlt_put(bool on, long long at, unsigned a, unsigned b, uns
                "l"(at), "r"(a), "r"(b), "r"(c), "r"(d));
 }
 
+__TLT_FUNCTION void __tlt_put_wide(bool on, long long at, unsigned long long value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u64 [%1], %2;}" ::"r"((unsigned)on), "l"(at), "l"(value));
+}
+
+// `value`, worked out here and kept in a register. As it hangs on a reading, the compiler cannot move the work to its use.
+__TLT_FUNCTION unsigned __tlt_pinned(unsigned value, unsigned long long ns) {
+  asm volatile("slct.u32.s32 %0, %0, 0, %1;" : "+r"(value) : "r"((int)(ns >> 32)));
+  return value;
+}
+
 // *at = max(*at, value), with no wait for the answer. Many plain stores to one address take L2 four times as long.
 __TLT_FUNCTION void __tlt_raise(bool on, long long at, unsigned long long value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.max.u64 [%1], %2;}" ::"r"((unsigned)on), "l"(at),

@@ -27,6 +27,10 @@ __TLT_FUNCTION void __tlt_put(bool on, long long at, unsigned a, unsigned b, uns
   if (on) *(volatile record*)at = record{a, b, c, d};
 }
 
+__TLT_FUNCTION void __tlt_put_wide(bool on, long long at, unsigned long long value) {
+  if (on) *(volatile unsigned long long*)at = value;
+}
+
 __TLT_FUNCTION void __tlt_raise(bool on, long long at, unsigned long long value) {
   if (on) __atomic_fetch_max((unsigned long long*)at, value, __ATOMIC_RELAXED);
 }

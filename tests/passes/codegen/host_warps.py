@@ -11,7 +11,7 @@ import tilelang.language as T
 from tests.passes.lowering import twin
 from tl_trace import passes
 from tl_trace.data.model import Kernel, Run
-from tl_trace.data.record_format import HEADER_RECORDS, LAUNCH_FIELDS
+from tl_trace.data.record_format import HEADER_RECORDS, LAUNCH_FIELDS, TIMER_CELLS, TIMER_STRIDE
 from tl_trace.decoding.assemble import Recording, assemble
 from tl_trace.decoding.slots import Launch, Plan
 
@@ -21,8 +21,10 @@ MAIN = """
 int main(int, char** words) {{
   std::vector<char> buffer(atoi(words[3]), 0x5a);
   unsigned wanted;
+  std::vector<char> timer({timer});
   run_blocks({blocks}, {threads}, [&] {{ {kernel}({arguments}); }});
   fwrite(buffer.data(), 1, buffer.size(), stdout);
+  fwrite(timer.data(), 1, timer.size(), stdout);
 }}
 """
 
@@ -52,6 +54,7 @@ def on_the_host(func, folder, **build):
         "scale": 1,
         "count": BLOCKS,
         "launch_id": LAUNCH_ID,
+        "timer": "(long long)timer.data()",
         "wanted": "(long long)&wanted",
     }
     values = {f"tl_trace_{name}": value for name, value in fields.items()} | {"n": "atoi(words[1])"}
@@ -60,6 +63,7 @@ def on_the_host(func, folder, **build):
         room=f"__tlt_record __tlt_room[{ROOM // 16}];" if "shared_room" in build else "",
         kernel=layout.name,
         blocks=BLOCKS,
+        timer=TIMER_CELLS * TIMER_STRIDE,
         threads=layout.threads,
         arguments=", ".join(str(values[parameter.split()[-1]]) for parameter in parameters),
     )
@@ -72,7 +76,10 @@ def on_the_host(func, folder, **build):
         size = BLOCKS * len(layout.writers) * slot * 16
         out = subprocess.check_output([folder / "twin", *map(str, (n, capacity, size))], timeout=60)
         plan = Plan((BLOCKS, 1, 1), range(BLOCKS), len(layout.writers), capacity, slot)
-        buffer = np.frombuffer(out, np.uint32).reshape(-1, 4).copy()
+        buffer = np.frombuffer(out[:size], np.uint32).reshape(-1, 4).copy()
+        starts, ends = np.frombuffer(out[size:], np.uint64).reshape(TIMER_CELLS, -1)[:, :2].T
+        headers = buffer.view(np.uint64).reshape(-1, slot, 2)[:, :2, 1]
+        assert (starts[starts > 0].min(), ends.max()) == (headers[:, 0].min(), headers[:, 1].max())
         recording = Recording(
             Kernel("k", roles=layout.roles), layout, [Launch(0, 0, plan, LAUNCH_ID)], buffer, 1.0, 1.0
         )

@@ -371,9 +371,26 @@ def test_a_kernel_with_no_range_in_a_loop_stores_all_at_its_exit(cycles, tmp_pat
             with T.trace("second"):
                 work(T.cast(cycles, "int64"))
 
-    assert "  __tlt_finish_kept(" in twin(main)[0]
+    assert "  __tlt_finish_by_lanes(" in twin(main)[0]
     data = on_the_host(main, tmp_path)(5)
     own = {"first": [700], "second": [cycles]}
     assert spans(data) == {(block, warp, name): own[name] for block in range(BLOCKS) for warp in (0, 4) for name in own}
     assert data.spans["payload"][:4].tolist() == [5, 5, 6, 6]
     assert set(data.writers["cycles"].tolist()) == {703 + cycles}
+
+
+def test_each_of_several_roles_stores_its_own_at_its_exit(tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=256) as block:
+            with T.trace("both", payload=block):
+                spend(700)
+            if T.get_thread_binding() < 128:
+                for _ in T.serial(3):
+                    T.sync_threads(1, 128)
+            spend(5)
+
+    assert "  __tlt_finish_alone(" in twin(main)[0]
+    data = on_the_host(main, tmp_path)(5)
+    assert spans(data) == {(block, warp, "both"): [700] for block in range(BLOCKS) for warp in (0, 4)}
+    assert set(data.writers["cycles"].tolist()) == {705}

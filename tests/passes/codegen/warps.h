@@ -29,7 +29,10 @@ static std::vector<u64> posted;              // a word for each thread to show t
 static std::mutex memory;
 
 static void spend(long long count) { cycles += count; }
-namespace tl { using ::spend; }
+namespace tl {
+using ::spend;
+static void __sync_thread_partial(...) {}
+}
 
 static void __tlt_warp_sync() { barriers[1 + threadIdx.x / 32].arrive_and_wait(); }
 
@@ -58,6 +61,13 @@ static void __tlt_put(bool on, long long at, unsigned a, unsigned b, unsigned c,
   unsigned record[] = {a, b, c, d};
   if (on) __tlt_copy_out(at, record, 1);
 }
+
+static void __tlt_put_wide(bool on, long long at, u64 value) {
+  std::lock_guard alone(memory);
+  if (on) *(u64*)at = value;
+}
+
+static unsigned __tlt_pinned(unsigned value, u64) { return value; }
 
 static void __tlt_raise(bool on, long long at, u64 value) {
   std::lock_guard alone(memory);
