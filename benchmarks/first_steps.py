@@ -21,15 +21,6 @@ _DELTA_H = Case(
     "tilelang_chunk_gated_delta_rule_fwd_h(1, 16384, 32, 128, 128, *[T.bfloat16] * 2, *[T.float32] * 3, 64,"
     " True, True, True, True, block_DK=32, block_DV=32, threads=128, num_stages=2)",
 )
-_GATES_FIRST = {
-    "            T.use_swizzle(10)\n": """            T.use_swizzle(10)
-            G_all = T.alloc_shared((S,), dtype=gate_dtype)
-            for i in T.Parallel(S):
-                G_all[i] = G[bb, i, bh]
-""",
-    "G[bb, (i_s + 1) * block_S - 1, bh]": "G_all[(i_s + 1) * block_S - 1]",
-    "G[bb, i_s * block_S + i_s2, bh]": "G_all[i_s * block_S + i_s2]",
-}
 _SWIZZLED = "T.annotate_layout({o_shared: tilelang.layout.make_swizzled_layout(o_shared)})"
 _NORM_BODY = "            X_smem = T.alloc_shared((blk_m, D), in_dtype)\n            G_smem"
 
@@ -60,5 +51,5 @@ FOLLOWED = {
         CASES["linear_attention"],
         {"T.use_swizzle(10)": f"T.use_swizzle(10); {_SWIZZLED}"},
     ),
-    "delta_h_step": FirstStep("producer_load", _DELTA_H, _GATES_FIRST, scale=0.01),
+    "delta_h_step": FirstStep("overlap", _DELTA_H, call={"block_DV=32": "block_DV=16"}, scale=0.01),
 }

@@ -7,7 +7,7 @@ from pytest import approx
 
 from tests.analysis.shapes import analysis, moving, phases, statement, wait, with_kernel, with_work, work
 from tl_trace.data.machine_code import MachineCode, Resources
-from tl_trace.data.work import GlobalAccess, Scope
+from tl_trace.data.work import Scope
 
 MMA, SOFTMAX = work("gemm", "mma", automatic=True), work("softmax", "softmax", line=5)
 
@@ -68,13 +68,6 @@ def test_waits_too_short_to_call_blocked_count_towards_the_bound():
     assert step["gain"] == approx(0.35) and "(25% in long ones)" in step["evidence"]
 
 
-def test_atomics_of_whole_tiles_are_left_to_tma():
-    added = statement(7, accesses=(GlobalAccess(0, True, "atomic", 16384, 16384, 128, 8, "x"),))
-    data = phases([(MMA, 6000), (work("store dQ", "store", line=7), 4000)])
-    step = steps(with_work(data, mma(30_000), added, sizes=[10**6]))["atomics"]
-    assert (step["line"], step["gain"]) == (7, approx(0.4)) and "use_tma=True" in step["action"]
-
-
 def test_sms_that_get_a_block_more_than_others_within_one_wave():
     data = phases([(MMA, 10_000)], blocks=10, per_sm=2, slow=dict.fromkeys([0, 1, 8, 9], 2))
     verdict = analysis(with_work(data, mma(10_000)))["verdict"]
@@ -91,7 +84,7 @@ def test_too_few_warps_are_laid_to_what_caps_the_blocks(registers, shared, less)
 
 def test_spills_outside_loops_are_a_step_too():
     data = with_work(phases([(work("scale", "compute"), 10_000)]), moving(10**6), sizes=[10**9])
-    step = steps(with_kernel(data, untraced=Resources(255, 4096, 1), machine_code=MachineCode()))["spills"]
+    step = steps(with_kernel(data, threads=128, untraced=Resources(255, 4096, 1), machine_code=MachineCode()))["spills"]
     assert step["evidence"] == "each thread keeps 4.00 KiB in local memory"
 
 

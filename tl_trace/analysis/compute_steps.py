@@ -16,6 +16,7 @@ _LATENCY_NS = 2000  # of a launch's first loads and last stores
 _STEP_CYCLES = 200  # that a T.gemm takes beyond its operations, with the wait for its tiles
 _LONG_STEP_CYCLES = 1024  # of the tensor cores, in a T.gemm on the largest tiles that fit
 _SPILL_CYCLES = 25  # that one local load or store may add to an iteration
+_SPILLED_A_CYCLE = 8  # bytes that an SM stores to local memory and loads again
 
 # By activity: the step's verb and advice, its limit, and its headline's words.
 _ADVICE = {
@@ -45,8 +46,9 @@ def _spills(evidence: Evidence) -> Iterator[Lead]:
     facts = facts or [f"each thread keeps {size(compiler.spill_bytes)} in local memory"]
     runs = max((runs for _, runs in evidence.done.statements()), default=0) if evidence.done else 0
     accesses = runs * sum(each.loads + each.stores for each in spills if each.depth == spills[0].depth)
-    accesses += evidence.gpu.blocks * compiler.spill_bytes / 2  # each word is stored and loaded at least once
-    cost = accesses * _SPILL_CYCLES / evidence.sm_cycles / evidence.resident if runs else count / 100
+    cycles = accesses * _SPILL_CYCLES / evidence.resident
+    cycles += evidence.gpu.blocks * evidence.kernel.threads * compiler.spill_bytes / _SPILLED_A_CYCLE
+    cost = cycles / evidence.sm_cycles if runs else count / 100
     if role := evidence.sampled and evidence.sampled.role(evidence.worker.role):
         cost = 2 * role.total.part("spills")  # issuing them costs about as much again
     likely = 0.5 if cost < 0.3 else 0.95

@@ -33,7 +33,6 @@ StepKind = Literal[
     "wgmma",
     "overlap",
     "epilogue",
-    "atomics",
     "coalescing",
     "vector_loads",
     "bank_conflicts",

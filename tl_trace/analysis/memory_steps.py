@@ -1,4 +1,4 @@
-"""Steps that mend how a kernel reaches its data: scattered, narrow or atomic accesses, bank conflicts, few warps."""
+"""Steps that mend how a kernel reaches its data: scattered or narrow accesses, bank conflicts, few warps."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _LINE_BYTES, _WIDEST = 128, 16
 
 
 def memory_leads(evidence: Evidence) -> Iterator[Lead]:
-    for rule in (_coalescing, _vector_loads, _atomics, _bank_conflicts, _occupancy):
+    for rule in (_coalescing, _vector_loads, _bank_conflicts, _occupancy):
         yield from rule(evidence)
 
 
@@ -79,20 +79,6 @@ def _vector_loads(evidence: Evidence) -> Iterator[Lead]:
     yield Lead(step, likely * step.gain, "narrow_accesses", "Held up by narrow accesses")
 
 
-def _atomics(evidence: Evidence) -> Iterator[Lead]:
-    hardware = evidence.run.hardware
-    atomics = [each for each in _by_threads(evidence) if each[1].path == "atomic" and each[1].bytes >= 1024]
-    if not atomics or not hardware or hardware.capability < (9, 0) or not evidence.uses_tensor_cores:
-        return
-    statement, access, _ = max(atomics, key=lambda each: each[1].bytes * each[2])
-    name, parts = evidence.tensor_of(access), evidence.parts_at(each[0] for each in atomics)
-    if evidence.worker.least(share := share_of(parts)) >= 0.1:
-        action = f"Copy the tile to shared memory, and add it to {name} with T.atomic_add(..., use_tma=True)"
-        why = f"{evidence.worker.who} spends {percent(share)} of its time in atomics on {name}"
-        step = evidence.step("atomics", action, why, statement, evidence.without(parts))
-        yield Lead(step, 0.6 * step.gain, "stores", "Held up by atomics")
-
-
 def _bank_conflicts(evidence: Evidence) -> Iterator[Lead]:
     done = evidence.done
     if done is None or (taken := done.total("conflict_cycles") / evidence.sm_cycles) < 0.03:
@@ -122,8 +108,12 @@ def _occupancy(evidence: Evidence) -> Iterator[Lead]:
     if (gpu.waves or 0) > 1 and "shared memory" in compiler.capped_by:
         action = "Fit more blocks on an SM: keep less in shared memory"
     elif (gpu.waves or 0) > 1 and "registers" in compiler.capped_by:
-        action = "Fit more blocks on an SM: keep fewer values in registers"
-        action += f", as T.annotate_min_blocks_per_sm({resident + 1}) makes ptxas do" * (len(evidence.accounts) == 1)
+        if compiler.spill_bytes:  # the step on spills says it
+            return
+        how = f"keep fewer values in registers, as T.annotate_min_blocks_per_sm({resident + 1}) makes ptxas do"
+        if "producer" in evidence.kernel.roles:
+            how = 'its roles reserve the registers, unless you set "tl.disable_warp_specialized" in pass_configs'
+        action = f"Fit more blocks on an SM: {how}"
     step = evidence.step("occupancy", action, why, None, 1 - occupancy)  # no warp gets faster by company
     while_busy = 1 - (1 - step.gain) / max(0.01, 1 - (gpu.tail_idle_share or 0))
     yield Lead(step, 0.6 * (1 - occupancy) * while_busy, "latency", "Bound by latency")

@@ -168,7 +168,12 @@ def _from_samples(role: SampledRole, sites: Sequence[Site], who: str) -> RoleAcc
     sites = [replace(site, includes_waits=False) for site in sites]  # the reasons tell those apart
     names, parts = _names(sites, own), []
     for index, each in zip(own, role.ranges, strict=True):
-        for activity, share in _split(each.own, each.site, activity_of(sites, index)).items():
+        shares = _split(each.own, each.site, activity_of(sites, index))
+        if each.site.op == "data" and (early := each.total.share - each.clocked.share) > 0:
+            # These warps only stood there early, while the first of them had a job of its own.
+            early = min(early, shares["load wait"])
+            shares["load wait"], shares[OPEN] = shares["load wait"] - early, shares[OPEN] + early
+        for activity, share in shares.items():
             parts.append(Spent(sites[index], None, names[index], activity, share, _in_loop(sites, index)))
     outside = _split(role.outside, Site(role.name, ""), UNKNOWN)
     return RoleAccount(role.name, who, "samples", "", tuple(parts), _by_activity(parts, outside), 0, True, 1, True)
