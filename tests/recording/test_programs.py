@@ -197,12 +197,19 @@ def test_a_failure_of_ours_never_reaches_the_program(monkeypatch):
         assert out.tolist() == [8] * 4 and "division by zero" in " ".join(map(str, said))
 
 
-def test_a_kernel_that_compiled_code_calls_directly(device):
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_kernel_that_compiled_code_calls_directly(device, paused):
     kernel = build(scaling(7.0), device, out_idx=[1])
     step = torch.compile(lambda x: kernel(x * 2) + 1, backend="eager")
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True), tl_trace.capture() as trace:
-        results = [step(torch.ones(256, device=device))[0].item() for _ in range(12)]
-    assert results == [15] * 12 and trace.launches.num_rows == 12
+
+    def results():
+        return [step(torch.ones(256, device=device))[0].item() for _ in range(12)]
+
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True), recording(Session(Options(), paused)):
+        assert results() == [15] * 12
+        with tl_trace.capture() as trace:
+            assert results() == [15] * 12
+    assert trace.launches.num_rows == 12
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -246,19 +253,22 @@ def bare_executable(device):
         kernel.adapter.rt_mod = object()
         kernel.adapter.executable = tvm.runtime.Executable(kernel.adapter.rt_mod)
         kernel.adapter.executable._jitted_mod = SimpleNamespace(main=kernel.adapter.cython_wrapper.forward)
-    return kernel, kernel.adapter.executable, [out] if device == "cpu" else out, out
+        return kernel, kernel.adapter.executable, [out], out
+    return kernel, kernel.adapter.get_exportable_executable(), out, out
 
 
 def test_a_paused_program_runs_nothing_of_ours_at_a_launch(device):
     kernel, executable, given, out = bare_executable(device)
-    files = []
+    files, calls = [], [functools.partial(executable, given), *[functools.partial(kernel, out)] * (device != "cpu")]
     with recording(Session(Options(), paused=True), whole_program=True):
         for _ in range(2):
             for _ in range(10):  # the twins are built and loaded
-                executable(given)
+                [call() for call in calls]
             sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
             try:
-                out.zero_(), executable(given)
+                out.zero_()
+                for call in calls:
+                    call()
             finally:
                 sys.setprofile(None)
             assert out.tolist() == [8] * 4 and not [file for file in files if "tl_trace" in file]

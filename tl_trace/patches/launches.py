@@ -32,9 +32,10 @@ _lock = threading.RLock()
 _open: list[tuple[Session, int | None]] = []  # with the thread that owns each, innermost last
 _parents: list[Session] = []  # the captures that were open when this process was forked
 _installed = ExitStack()  # the patches, which are in place while any session is open
-# An executable or adapter that has been launched holds what takes its next launch, under this name.
+# A kernel, executable or adapter that has been launched holds what takes its next launch, under this name.
 _ENTRY = "_tl_trace_entry"
 _routed: list[tuple[Any, Any]] = []  # each of those, and the entry that leads to the session
+_standing_by = False  # a paused session takes the launches
 
 
 @contextmanager
@@ -65,6 +66,8 @@ def intercepting(session: Session, whole_program: bool = False) -> Iterator[None
 
 
 def _forget_routes() -> None:
+    global _standing_by
+    _standing_by = bool(_open) and _open[-1][0].serves_windows
     while _routed:
         with suppress(AttributeError):  # two threads routed it
             delattr(_routed.pop()[0], _ENTRY)
@@ -86,12 +89,15 @@ os.register_at_fork(after_in_child=_leave_in_child)
 
 
 def _install() -> None:
-    for executable in tvm.runtime.Executable, tvm.runtime.Module:  # the second is what the disk cache gives
-        _installed.enter_context(patched(executable, _ENTRY, _opaque(_first_call(executable.__call__))))
-        _installed.enter_context(patched(executable, "__call__", _OwnEntry(operator.attrgetter(_ENTRY))))
+    for owner, make in (
+        (tvm.runtime.Executable, _executable_call),
+        (tvm.runtime.Module, _executable_call),  # what the disk cache gives
+        (JITKernel, _kernel_call),
+    ):
+        _installed.enter_context(patched(owner, _ENTRY, _opaque(make(owner.__call__))))
+        _installed.enter_context(patched(owner, "__call__", _OwnEntry(operator.attrgetter(_ENTRY))))
     graph = torch.cuda.CUDAGraph
     for owner, name, make in (
-        (JITKernel, "__call__", _kernel_call),
         (AutoTuner, "_benchmark_target", _unseen),
         (graph, "capture_begin", _capture_begin),
         (graph, "capture_end", _capture_end),
@@ -118,11 +124,11 @@ def _opaque(function: Any) -> Any:
 class _OwnEntry(property):
     """As a class's `__call__`, it goes to an instance's entry with no Python on the way."""
 
-    def __call__(self, executable: Any, *args: Any, **kwargs: Any) -> Any:
-        return executable(*args, **kwargs)
+    def __call__(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        return owner(*args, **kwargs)
 
 
-def _first_call(original: Any) -> Any:
+def _executable_call(original: Any) -> Any:
     def call(executable: Any, *args: Any, **kwargs: Any) -> Any:
         if this_thread.tuning:
             return original(executable, *args, **kwargs)
@@ -135,7 +141,7 @@ def _first_call(original: Any) -> Any:
 
 
 def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
-    """Gives an executable or an adapter its entry."""
+    """Gives a kernel, an executable or an adapter its entry."""
     with _lock:
         launch: Any = _launcher(compiled) if compiled is not None else None
 
@@ -149,8 +155,7 @@ def _route(owner: Any, compiled: CompiledFunction | None, untraced: Any) -> Any:
                     setattr(owner, _ENTRY, untraced)
             return to_session(*args, **kwargs)
 
-        standing_by = bool(_open) and _open[-1][0].serves_windows
-        entry = _opaque(until_ready if standing_by else to_session) if launch else untraced
+        entry = _opaque(until_ready if _standing_by else to_session) if launch else untraced
         setattr(owner, _ENTRY, entry)
         _routed.append((owner, entry))
         return entry
@@ -194,9 +199,11 @@ def _kernel_call(original: Any) -> Any:
     """Other back ends have no twins, but their kernels are still counted, with the reason."""
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if kernel.execution_backend in ("tvm_ffi", "cython"):
-            return kernel.torch_function(*args, **kwargs)
-        return _entry_of(kernel.adapter, original.__get__(kernel))(*args, **kwargs)
+        if kernel.execution_backend not in ("tvm_ffi", "cython"):
+            return _entry_of(kernel.adapter, original.__get__(kernel))(*args, **kwargs)
+        if _standing_by and kernel.execution_backend == "tvm_ffi" and not this_thread.tuning:
+            _route(kernel, None, kernel.torch_function)
+        return kernel.torch_function(*args, **kwargs)
 
     return call
 
