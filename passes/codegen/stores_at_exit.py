@@ -8,7 +8,7 @@ And with nothing of ours in front of them, ptxas unrolls and schedules the kerne
 
 from collections.abc import Mapping
 
-from tl_trace.data.record_format import Batch
+from tl_trace.data.record_format import Batch, Layout
 from tl_trace.passes.codegen.lane_batches import writers_lead_warps
 from tl_trace.passes.codegen.register_batches import EXIT_OPS
 from tl_trace.passes.lowered.roles import Team
@@ -17,6 +17,7 @@ from tl_trace.passes.tir import ir
 from tl_trace.passes.tir.helper_calls import helper
 
 _MOST_VALUES = 12  # each takes a register
+_FEW_BLOCKS = 128  # at most one on each SM of a large card
 
 
 def records_to_keep(root: Node, team: Team, stored: Mapping[tuple[Node, int], int], batches: list[Batch]) -> int | None:
@@ -29,11 +30,19 @@ def records_to_keep(root: Node, team: Team, stored: Mapping[tuple[Node, int], in
     return sum(stored.values()) if fits else None
 
 
-def rewritten(body: list[ir.Stmt], claim: ir.Stmt, root: Node, team: Team, block: ir.Expr) -> list[ir.Stmt]:
-    """What stands for a body that was made to store as it goes."""
-    is_long, has_roles = int(root.may_take_seconds), len(team.roles) > 1
-    claims = [helper("claim_alone", block)] * has_roles
-    finish = helper("finish_alone", is_long) if has_roles else helper("finish_by_lanes", is_long, block)
+def rewritten(body: list[ir.Stmt], claim: ir.Stmt, root: Node, layout: Layout, block: ir.Expr) -> list[ir.Stmt]:
+    """What stands for a body that was made to store as it goes.
+
+    With roles, or with records in a few blocks, the exit's latency counts: a writer finds its slot while it waits for
+    data. With records in many blocks the number of stores counts, so lanes make one of them all.
+    """
+    is_long, has_records = int(root.may_take_seconds), bool(layout.batches)
+    if len(layout.roles) > 1 or (has_records and 0 < layout.blocks <= _FEW_BLOCKS):
+        claims, finish = [helper("claim_alone", block)], helper("finish_alone", is_long)
+    elif has_records:
+        claims, finish = [], helper("finish_by_lanes", is_long, block)
+    else:
+        claims, finish = [], helper("claim_and_finish", is_long, block)
 
     def new(stmt: ir.Stmt) -> list[ir.Stmt]:
         if stmt.same_as(claim):

@@ -17,6 +17,7 @@ from tl_trace.passes.lowered.tree import Node
 from tl_trace.passes.tir import intrinsics, ir
 
 _MOST_BARRIERS = 1 << 16
+_MANY_LOADS = 16  # of each thread; a queue of fewer drains long before a refill can land
 _PLAIN_NAMES = {
     "mma": "wait for MMA",
     "cp.async": "wait for cp.async",
@@ -135,7 +136,13 @@ class Barriers:
         found = {}
         for leaf, ring in self._rings.items():
             copy = next((other for other in self._following(leaf, -1) if not other.is_free), leaf)
-            if leaf.op == "ptx_arrive_barrier" and copy.op == "=" and copy.work and copy.work.verb == "copy":
+            if (
+                leaf.op == "ptx_arrive_barrier"
+                and copy.op == "="
+                and copy.work
+                and copy.work.verb == "copy"
+                and copy.runs >= _MANY_LOADS * leaf.runs
+            ):
                 waits = [user for user in ring.users if user.is_wait and user.runs > ring.high - ring.low + 1]
                 loads = [load for wait in waits for load in self._until_wait(wait) if load.op in intrinsics.BULK_LOADS]
                 if any(load.work and set(load.work.shared_writes) & set(copy.work.shared_reads) for load in loads):

@@ -94,12 +94,15 @@ def test_stats_agree_with_the_timeline():
         inputs = torch.randn(3, 1, 4096, 8, 128, dtype=torch.float16, device="cuda")
         data = tl_trace.profile(lambda: kernel(*inputs), repeats=5, detail="markers", **options).data
         sums = (np.bincount(data.totals["site"], data.totals[column]) for column in ("count", "cycles"))
-        return {site.name: pair for site, pair in zip(data.sites, zip(*sums, strict=True), strict=True)}
+        found = {site.name: pair for site, pair in zip(data.sites, zip(*sums, strict=True), strict=True)}
+        return found, sum(found[name][1] for name in ("qk", "softmax", "pv")) / data.writers["cycles"].sum()
 
-    timeline, stats = cycles(), cycles(mode="stats")
+    (timeline, covered), (stats, covered_in_stats) = cycles(), cycles(mode="stats")
     assert {name: count for name, (count, _) in stats.items()} == {name: count for name, (count, _) in timeline.items()}
-    for name in "qk", "softmax", "pv":
-        assert stats[name][1] == pytest.approx(timeline[name][1], rel=0.08)  # ptxas schedules each build anew
+    assert covered_in_stats == pytest.approx(covered, rel=0.01)
+    # ptxas orders the softmax's 380 instructions anew in each build, and the two builds truly differ there.
+    for name, most in ("qk", 0.02), ("pv", 0.02), ("softmax", 0.05):
+        assert stats[name][1] == pytest.approx(timeline[name][1], rel=most)
 
 
 def test_a_shared_buffer_gives_the_same_spans():

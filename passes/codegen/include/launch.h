@@ -31,8 +31,8 @@ __TLT_FUNCTION void __tlt_put_clocks(bool on, long long at, __tlt_clocks read) {
 
 // The row of the buffer that a block records to, if it is below `launch.count`.
 __TLT_FUNCTION unsigned __tlt_row(const __tlt_launch& launch, unsigned block) {
-  unsigned scaled = block * (unsigned)launch.scale + (unsigned)launch.offset, shift = launch.shift;
-  return scaled >> (shift & 31) | scaled << (-shift & 31);
+  unsigned scaled = block * (unsigned)launch.scale + (unsigned)launch.offset;
+  return ((unsigned long long)scaled << 32 | scaled) >> (unsigned)launch.shift;
 }
 
 // The number of the first record of a writer's slot.

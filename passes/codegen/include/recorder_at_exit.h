@@ -1,5 +1,5 @@
 // For a kernel with no batch in a loop or a branch. Its records stay in registers until a writer ends.
-// Each instruction here is on the path of a block's exit, so a block with no slot skips all but the timer.
+// Each instruction at the exit adds about a nanosecond to a block. stores_at_exit.py says which way suits which kernel.
 template <unsigned Records> struct __tlt_kept {
   unsigned words[Records + 1][4], next;
 };
@@ -21,32 +21,30 @@ template <bool Long> __TLT_FUNCTION __tlt_clocks __tlt_restored(__tlt_clocks sta
   return {end.cycles - (unsigned)(end.cycles - start.cycles), end.ns - (unsigned)(end.ns - start.ns)};
 }
 
-// With one role, nothing is done before the exit. There each lane of the writer's warp takes a record, and a single store
-// writes the slot in whole sectors. All other warps skip the lot.
+// Each lane of the writer's warp takes a record, and a single store writes the slot in whole sectors.
+// All other warps skip the lot. A further branch, for blocks with no slot, costs the others more than it saves those.
 template <bool Long, typename Writers, unsigned Records>
 __TLT_FUNCTION void __tlt_store_by_lanes(const __tlt_launch& launch, const __tlt_kept<Records>& kept, unsigned thread,
                                          unsigned block, __tlt_clocks start) {
   int writer_index = __tlt_writer_index<__TLT_WARP>(Writers(), thread);
   if (writer_index < 0) return;
-  unsigned lane = thread % __TLT_WARP;
+  unsigned lane = thread % __TLT_WARP, row = __tlt_row(launch, block);
   __tlt_clocks end = __tlt_both_clocks(), own = lane ? end : __tlt_restored<Long>(start, end);
-  if (unsigned row = __tlt_row(launch, block); row < (unsigned)launch.count) {
-    unsigned words[] = {(unsigned)own.cycles, (unsigned)(own.cycles >> 32), (unsigned)own.ns, (unsigned)(own.ns >> 32)};
-    if (lane >= 2) words[0] = launch.launch_id, words[1] = __tlt_sm(), words[2] = kept.next, words[3] = 0;
+  unsigned words[] = {(unsigned)own.cycles, (unsigned)(own.cycles >> 32), (unsigned)own.ns, (unsigned)(own.ns >> 32)};
+  if (lane >= 2) words[0] = launch.launch_id, words[1] = __tlt_sm(), words[2] = kept.next, words[3] = 0;
 #pragma unroll
-    for (unsigned record = 0; record < Records; ++record)
+  for (unsigned record = 0; record < Records; ++record)
 #pragma unroll
-      for (unsigned word = 0; word < 4; ++word)
-        words[word] = lane == __TLT_HEADER_RECORDS + record ? kept.words[record][word] : words[word];
-    bool used = (lane < (__TLT_HEADER_RECORDS + kept.next + 1) / 2 * 2) & (lane < (unsigned)launch.slot);
-    long long at = __tlt_address(launch, __tlt_header(launch, row, writer_index, Writers::size) + lane);
-    __tlt_put(used, at, words[0], words[1], words[2], words[3]);
-  }
+    for (unsigned word = 0; word < 4; ++word)
+      words[word] = lane == __TLT_HEADER_RECORDS + record ? kept.words[record][word] : words[word];
+  bool used = (lane < (__TLT_HEADER_RECORDS + kept.next + 1) / 2 * 2) & (lane < (unsigned)launch.slot);
+  long long at = __tlt_address(launch, __tlt_header(launch, row, writer_index, Writers::size) + lane);
+  __tlt_put(used & (row < (unsigned)launch.count), at, words[0], words[1], words[2], words[3]);
   bool times = (launch.timer != 0) & ((lane == 1) | ((lane == 0) & (block < __TLT_TIMER_CELLS)));
   __tlt_raise(times, __tlt_cell(launch, block) + lane * 8, own.ns);
 }
 
-// With several roles, a writer finds its slot while it waits for data. The branch keeps that out of the loop's schedule.
+// The branch keeps this out of the schedule of the code around it.
 template <typename Writers>
 __TLT_FUNCTION unsigned __tlt_find_slot(const __tlt_launch& launch, unsigned thread, unsigned block, __tlt_clocks start) {
   int writer_index = __tlt_writer_index<1>(Writers(), thread);
@@ -54,6 +52,7 @@ __TLT_FUNCTION unsigned __tlt_find_slot(const __tlt_launch& launch, unsigned thr
   return __tlt_pinned(__tlt_take_slot(launch, block, writer_index, Writers::size, start), start.ns);
 }
 
+// The writer stores it all. The timer comes first, and a block with no slot leaves then.
 template <bool Long, unsigned Records>
 __TLT_FUNCTION void __tlt_store_alone(const __tlt_launch& launch, const __tlt_kept<Records>& kept, unsigned first,
                                       __tlt_clocks start) {
@@ -79,3 +78,8 @@ __TLT_FUNCTION void __tlt_store_alone(const __tlt_launch& launch, const __tlt_ke
   __tlt_store_by_lanes<is_long, __tlt_writers>(__tlt_l, __tlt_w, __tlt_thread, block, __tlt_started)
 #define __tlt_claim_alone(block) __tlt_first = __tlt_find_slot<__tlt_writers>(__tlt_l, __tlt_thread, block, __tlt_started)
 #define __tlt_finish_alone(is_long) __tlt_store_alone<is_long>(__tlt_l, __tlt_w, __tlt_first, __tlt_started)
+#define __tlt_claim_and_finish(is_long, block)                                                          \
+  if (int __tlt_me = __tlt_writer_index<1>(__tlt_writers(), __tlt_thread); __tlt_me >= 0) {             \
+    __tlt_first = __tlt_take_slot(__tlt_l, block, __tlt_me, __tlt_writers::size, __tlt_started);        \
+    __tlt_finish_alone(is_long);                                                                        \
+  }

@@ -15,6 +15,7 @@ from tests.passes.codegen.host_warps import (
     tallies,
 )
 from tests.passes.lowering import twin
+from tl_trace.passes.codegen import stores_at_exit
 
 ITERATIONS = 0, 1, 31, 32, 33, 70
 
@@ -358,8 +359,10 @@ def test_a_barrier_reads_how_long_each_role_waited(mode, tmp_path):
     assert found[1, 4, "block barrier"] == (40, 0, 0, 0)
 
 
+@pytest.mark.parametrize("few_blocks, way", [(1, "by_lanes"), (BLOCKS, "alone")])
 @pytest.mark.parametrize("cycles", [40, 2**33])
-def test_a_kernel_with_no_range_in_a_loop_stores_all_at_its_exit(cycles, tmp_path):
+def test_a_kernel_with_no_range_in_a_loop_stores_all_at_its_exit(cycles, few_blocks, way, tmp_path, monkeypatch):
+    monkeypatch.setattr(stores_at_exit, "_FEW_BLOCKS", few_blocks)
     work = spend if cycles < 2**32 else spend_long
 
     @T.prim_func
@@ -371,12 +374,21 @@ def test_a_kernel_with_no_range_in_a_loop_stores_all_at_its_exit(cycles, tmp_pat
             with T.trace("second"):
                 work(T.cast(cycles, "int64"))
 
-    assert "  __tlt_finish_by_lanes(" in twin(main)[0]
+    assert f"  __tlt_finish_{way}(" in twin(main)[0]
     data = on_the_host(main, tmp_path)(5)
     own = {"first": [700], "second": [cycles]}
     assert spans(data) == {(block, warp, name): own[name] for block in range(BLOCKS) for warp in (0, 4) for name in own}
     assert data.spans["payload"][:4].tolist() == [5, 5, 6, 6]
     assert set(data.writers["cycles"].tolist()) == {703 + cycles}
+
+
+def test_a_kernel_with_no_range_stores_its_start_and_end(tmp_path):
+    @T.prim_func
+    def main(n: T.int32):
+        with T.Kernel(BLOCKS, threads=192):
+            spend(700 + n)
+
+    assert on_the_host(main, tmp_path)(5).writers["cycles"].tolist() == [705] * 2 * BLOCKS
 
 
 def test_each_of_several_roles_stores_its_own_at_its_exit(tmp_path):
