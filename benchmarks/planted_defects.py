@@ -65,7 +65,7 @@ _LINEAR = partial(later.linear, 3, 2816, 2048, 3072)
 _GROUPED = partial(later.grouped_attention, 3, 16, 1408, 3072)
 _HEADS = partial(later.head_norm, 1 << 16, 1024)
 
-# These were written after the rules were fixed.
+# These were written after the rules were first fixed.
 HELD_OUT = {
     "grouped_no_overlap": pair("overlap", _GROUPED, tile_m=64, threads=128),
     "grouped_spills": pair("spills", partial(_GROUPED, dim=192, tile_n=64), threads=128),
@@ -100,5 +100,32 @@ HELD_OUT = {
     ),
     "transposing_scan_conflicts": pair("bank_conflicts", partial(later.transposing_scan, 8192), padding=0),
 }
-SETS = {"studied": STUDIED, "held_out": HELD_OUT}
+
+_WIDE = partial(later.linear, 2, 3072, 2816, 2048, tile_m=128, tile_n=256)
+_SHORT = partial(later.grouped_attention, 11, 8, 768, 2560, tile_n=160)
+
+# These were written after the rules last changed.
+FRESH = {
+    "short_no_overlap": pair("overlap", partial(_SHORT, dim=64), tile_m=64, threads=128),
+    "short_spills": pair("spills", _SHORT, threads=128),
+    "short_small_tiles": pair("tiles", partial(_SHORT, tile_n=128, stages=3), tile_n=16),
+    "long_uneven": pair(
+        "uneven_blocks", partial(later.grouped_attention, 6, 8, 640, 9216, dim=64, tile_n=128, order=-1), order=1
+    ),
+    "wide_one_stage": pair("stages", partial(_WIDE, tile_k=32, stages=6), stages=1),
+    "wide_small_tiles": pair("tiles", _WIDE, tile_n=64, tile_k=32),
+    "wide_last_wave": pair("last_wave", partial(later.linear, 1, 1792, 2560, 6144, tile_m=128, tile_n=160), tile_n=256),
+    "deep_small_grid": pair("small_grid", partial(later.split_gemm, 512, 2048, 16384, splits=2), splits=1),
+    "deep_lookup": pair(
+        "producer_load", partial(gathered_gemm, 1408, 1536, 8192, looked_up=False, tile_k=64), looked_up=True
+    ),
+    "row_norm_occupancy": pair("occupancy", partial(later.layer_norm, 16384, 4096, threads=256, room=4096), room=65536),
+    "row_norm_spills": pair("spills", partial(later.layer_norm, 1056, 32768, threads=1024), threads=64),
+    "short_norm_uncoalesced": pair("coalescing", partial(later.head_norm, 1 << 18, 256, threads=128), lanes=1),
+    "narrow_scan_unpipelined": pair(
+        "stages", partial(later.chunk_scan, 132, 8192, channels=128, chunk=64, stages=4), stages=0
+    ),
+    "narrow_scan_conflicts": pair("bank_conflicts", partial(row_scan, 1 << 19, passes=8, threads=256), padding=0),
+}
+SETS = {"studied": STUDIED, "held_out": HELD_OUT, "fresh": FRESH}
 PAIRS = {name: pair for pairs in SETS.values() for name, pair in pairs.items()}

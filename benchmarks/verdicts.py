@@ -1,6 +1,6 @@
 """Scores the verdicts. `record` and `count` need a Hopper GPU of 132 SMs, and `count` needs Nsight Compute.
 
-    python -m benchmarks.verdicts record OUT studied held_out       the pairs of planted_defects.py
+    python -m benchmarks.verdicts record OUT studied held_out fresh the pairs of planted_defects.py
     python -m benchmarks.verdicts record OUT limits                 the kernels of known_limits.py
     python -m benchmarks.verdicts record OUT followed --examples E  the examples of first_steps.py, before and after
     python -m benchmarks.verdicts count OUT --examples E            hardware counters of the real kernels' examples
