@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-ROUNDS = 40
+ROUNDS = 20
 UNTRACED, ITSELF = "untraced", "itself"
 VECTOR_TILE = 2048  # elements for each block of `add`
 
