@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -37,6 +37,20 @@ for line in sys.stdin:
     print("stopped", flush=True)
 """
 LAUNCH = "from tests.gpu.test_samples import known_stalls, launcher\nlaunch = launcher(known_stalls.exponentials)\n"
+AFTER_A_PROFILER = """
+import fcntl, torch, tl_trace
+from benchmarks.turns import card
+with torch.profiler.profile(), tl_trace.capture(samples=False):
+    launch()
+with torch.profiler.profile():
+    launch()
+with card(fcntl.LOCK_EX):
+    tl_trace.profile(launch, repeats=4).save("profiled.tltrace")
+    with tl_trace.capture() as trace:
+        for _ in range(100):
+            launch()
+trace.save("captured.tltrace")
+"""
 # The signal comes while autograd's thread launches for a second or two, without the GIL.
 BACKWARD = """
 import fcntl, os, signal, threading, torch
@@ -170,6 +184,19 @@ def test_torch_s_profiler_sees_every_launch(outermost):
     profiler, trace, launches = (outer, inner, 21) if outermost == "profiler" else (inner, outer, 20)
     assert sum(event.name == "main_kernel" for event in profiler.events()) == launches
     known_stalls.check(known_stalls.exponentials, sampled(trace))
+
+
+def test_code_that_was_loaded_under_an_earlier_profiler_is_sampled(tmp_path):
+    done = python(tmp_path, "-c", LAUNCH + AFTER_A_PROFILER)
+    assert done.returncode == 0, done.stderr
+    for name in ("profiled", "captured"):
+        assert sampled(tl_trace.Trace(load(tmp_path / f"{name}.tltrace"))).total.reason == "exponential_unit"
+
+
+def test_kernels_that_differ_only_in_a_constant_are_told_apart():
+    few, many = (launcher(partial(known_stalls.exponentials, steps)) for steps in (128, 512))
+    trace = captured(lambda: (few(), many()))
+    assert 2.5 < sampled(trace, 1).total.samples / sampled(trace, 0).total.samples < 5
 
 
 @pytest.fixture

@@ -39,14 +39,14 @@ def bank_conflicts():
     return main
 
 
-def exponentials():
+def exponentials(steps=256):
     @T.prim_func
     def main(x: T.Tensor((4096,), "float32"), out: T.Tensor((BLOCKS, 512), "float32")):
         with T.Kernel(BLOCKS, threads=512) as block:
             thread, values = T.get_thread_binding(), T.alloc_local((8,), "float32")
             for i in T.unroll(8):
                 values[i] = x[i * 512 + thread]
-            for _ in T.serial(256):
+            for _ in T.serial(steps):
                 for i in T.unroll(8):
                     values[i] = T.exp2(-values[i])  # stalls: exponential_unit
             for i in T.unroll(1, 8):
