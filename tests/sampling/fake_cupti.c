@@ -73,6 +73,10 @@ CUptiResult cuptiGetCubinCrc(CUpti_GetCubinCrcParams* p) {
   return CUPTI_SUCCESS;
 }
 
+static CUpti_ComputeCrcCallbackFunc name_of;
+CUptiResult cuptiRegisterComputeCrcCallback(CUpti_ComputeCrcCallbackFunc function) { return name_of = function, 0; }
+void load(const void* cubin, int size, uint64_t* name) { name_of(cubin, size, name); }
+
 #define NAME(code) if (result == code) *text = #code
 CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
   NAME(CUPTI_ERROR_INVALID_PARAMETER); NAME(CUPTI_ERROR_INSUFFICIENT_PRIVILEGES); NAME(CUPTI_ERROR_HARDWARE_BUSY);

@@ -55,7 +55,7 @@ def light_twin(name):
 def sampler_of(**candidates):
     """One that has sampled these recordings. A recording's name stands for its cubin, and for that cubin's CRC."""
     sampler = Sampler()
-    sampler.crc_of = bytes.decode
+    sampler.names_of = lambda cubin: cubin.decode().split()
     for candidate, names in candidates.items():
         readout = sampler.readouts[candidate.strip("_")] = Readout()
         for name in names:
@@ -100,7 +100,8 @@ def record(folder):
         sys.exit(str(*sampler.notes))
     for name, kernel in built.items():
         (cubin,) = sass.cubins_in(image_of(kernel.adapter))
-        counts = sampler.readouts[name].counts_of((sampler.crc_of(cubin), SYMBOL))
+        (function,) = {(each, SYMBOL) for each in sampler.names_of(cubin)} & {*sampler.readouts[name].totals}
+        counts = sampler.readouts[name].counts_of(function)
         save(folder / f"{name}.json.gz", torch.cuda.get_device_name(), kernel.get_kernel_source(), cubin, counts)
 
 

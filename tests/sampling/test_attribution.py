@@ -125,6 +125,13 @@ def test_kernels_of_the_same_machine_code_get_samples_only_as_candidates():
     assert shares_of(data, 1).total.samples == 2 * shares_of(data, 0).total.samples
 
 
+def test_a_build_that_has_samples_under_its_own_hash_leaves_those_of_its_crc_to_another():
+    (early,), (late,) = builds_of("spills", 0, twin=False), builds_of("exponentials", 1, twin=False)
+    builds = [replace(early, image=lambda: b"unseen spills"), replace(late, image=lambda: b"exponentials spills")]
+    data = attributed([Kernel(name, SYMBOL) for name in "ab"], sampler_of(_=["spills", "exponentials"]), builds)
+    assert [shares_of(data, at).total.reason for at in (0, 1)] == ["spills", "exponential_unit"]
+
+
 def test_machine_code_that_cannot_be_read_is_a_note(monkeypatch):
     def refuse(*_):
         raise TraceError("it is gone")

@@ -262,6 +262,17 @@ def test_an_old_driver_is_named(cupti, monkeypatch):
     assert sampled(cupti).notes == [Refused("driver")]
 
 
+@pytest.mark.parametrize("broken", ["open", "give_back"])
+def test_an_unforeseen_fault_is_a_note_and_not_the_program_s(cupti, monkeypatch, broken):
+    monkeypatch.setattr(counters.Counters, broken, lambda *_: 1 / 0)
+    (sampler := Sampler()).expect(0, image=lambda: None.cubin)
+    sampler.turn()
+    sampler.stop()
+    assert sampler.notes == [SamplesLost("ZeroDivisionError: division by zero")]
+    (note,) = with_samples(TraceData(Run()), sampler, [None]).run.notes
+    assert "could not be put on the kernels (AttributeError" in str(note)
+
+
 def test_amd_is_refused(cupti, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert list(sampled(cupti).notes) == [Refused("amd")]
@@ -282,5 +293,10 @@ def test_a_failure_at_the_end_is_told_and_gives_the_counters_back(cupti):
     assert not cupti.holds_counters
 
 
-def test_the_crc_is_of_the_whole_cubin(cupti):
-    assert Sampler().crc_of(b"a\0b\0\7") == 5 << 8 | 7
+def test_cupti_names_new_code_by_a_hash_of_all_its_bytes(cupti):
+    cubin = bytes(range(1, 100))
+    sampler, named = sampled(cupti), ctypes.c_uint64()
+    cupti.library.load(cubin, len(cubin), ctypes.byref(named))
+    assert sampler.names_of(cubin) == [named.value, 99 << 8 | 99]
+    changed = [cubin[:at] + b"\0" + cubin[at + 1 :] for at in range(len(cubin))]
+    assert len({sampler.names_of(each)[0] for each in (cubin, cubin + b"\0", *changed)}) == len(cubin) + 2

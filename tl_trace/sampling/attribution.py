@@ -11,6 +11,7 @@ from tl_trace.data.notes.note import Note
 from tl_trace.data.notes.samples import (
     BetweenWindows,
     SameMachineCode,
+    SamplesLost,
     StillSampling,
     TooLong,
     UnknownToCupti,
@@ -18,7 +19,6 @@ from tl_trace.data.notes.samples import (
 )
 from tl_trace.data.record_format import Layout
 from tl_trace.data.samples import FEWEST_SAMPLES, SAMPLES, SampledCode, Sampling
-from tl_trace.errors import TraceError
 from tl_trace.passes import line_tags, sass, saved_sass
 from tl_trace.sampling.control_flow import ControlFlow
 from tl_trace.sampling.counters import PERIOD
@@ -47,7 +47,15 @@ class Build:
 
 
 def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> TraceData:
-    """It asks nothing of the device, so any thread may call it at any time."""
+    """It asks nothing of the device, so any thread may call it at any time. No fault in it costs the trace."""
+    try:
+        return _with_samples(data, sampler, builds)
+    except Exception as error:
+        lost = SamplesLost(f"they could not be put on the kernels ({type(error).__name__}: {error})")
+        return replace(data, run=replace(data.run, notes=(*data.run.notes, lost)))
+
+
+def _with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> TraceData:
     readouts, kernels = sampler.readouts.copy(), list(data.kernels)
     if sampler.is_sampling and not any(each.tally.windows for each in readouts.values()):
         return replace(data, run=replace(data.run, notes=(*data.run.notes, StillSampling())))
@@ -63,7 +71,7 @@ def with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) -> 
             if function not in sampler.code:
                 saved_sass.read_ahead(cubin for _, later, cubin in found[at:] if later not in sampler.code)
                 sampler.code[function] = saved_sass.functions_in(cubin).get(build.symbol, [])
-        except (TraceError, OSError) as error:
+        except Exception as error:  # which costs the other kernels nothing
             notes[build.kernel][Unreadable(str(error))] = None
             continue
         taken, key = readouts[kernels[build.kernel].candidate], (build.kernel, function)
@@ -100,15 +108,16 @@ def _sampled(
     totals = {candidate: readout.totals for candidate, readout in readouts.items()}
     symbols = {symbol for each in totals.values() for _, symbol in each}
     owners: dict[tuple[str, Function], dict[int, tuple[Build, Function, bytes]]] = defaultdict(dict)
-    for build in (build for own in builds.values() for build in own if build.symbol in symbols):
+    for build in (build for each in builds.values() for build in each if build.symbol in symbols):
         candidate = kernels[build.kernel].candidate
         try:
             for cubin in sass.cubins_in(build.image()):
-                function = sampler.crc_of(cubin), build.symbol
-                heard[build.kernel] += (count := totals.get(candidate, {}).get(function, 0))
+                own, functions = totals.get(candidate, {}), [(name, build.symbol) for name in sampler.names_of(cubin)]
+                function = next((each for each in functions if each in own), functions[0])
+                heard[build.kernel] += (count := own.get(function, 0))
                 if count >= FEWEST_SAMPLES:
                     owners[candidate, function].setdefault(build.kernel, (build, function, cubin))
-        except (TraceError, OSError) as error:
+        except Exception as error:  # which costs the other kernels nothing
             notes[build.kernel][Unreadable(str(error))] = None
     for by_kernel in owners.values():
         if len(by_kernel) == 1:

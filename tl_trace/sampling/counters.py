@@ -11,6 +11,7 @@ from ctypes import byref, c_void_p
 from functools import partial
 from typing import Any, NamedTuple
 
+from tl_trace.sampling import cubin_hash
 from tl_trace.sampling.cupti import CuptiError, PcSampling, Readout
 from tl_trace.sampling.quiet_moments import QuietMoments
 
@@ -51,7 +52,7 @@ class Counters:
             if not self._close(patience):
                 self._release(patience)
             if self.readout is None:
-                self._sampling.enable(run)
+                self._sampling.enable(run, cubin_hash.function())
                 self._sampling.configure(PERIOD, _BUFFER_BYTES, _SUMS_BYTES)
             try:
                 self._sampling.start(run)

@@ -148,13 +148,15 @@ class PcSampling:
         self._stalls: dict[int, str] = {}
         self._is_enabled = False
 
-    def enable(self, run: Run) -> None:
+    def enable(self, run: Run, cubin_hash: Any) -> None:
         """It stays so, which holds nothing: once CUPTI is in use, it knows only the code that is loaded while it is."""
         if not self._is_enabled:
             self._call("Enable", run=run)
             self._is_enabled = True
         if self._stalls:
             return
+        if cubin_hash is not None:  # for the code that is loaded from now on
+            run([partial(self._library.cuptiRegisterComputeCrcCallback, cubin_hash)])
         self._call("GetNumStallReasons", addressof(count := c_size_t()))
         indices, texts = np.zeros(count.value, np.uint32), np.zeros(count.value, f"S{_NAME_BYTES}")
         pointers = texts.ctypes.data + _NAME_BYTES * np.arange(count.value)

@@ -12,8 +12,8 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -22,9 +22,8 @@ import torch
 from tl_trace.data.notes.note import Note
 from tl_trace.data.notes.samples import Refusal, Refused, SamplesLost
 from tl_trace.devices import cupti_library
-from tl_trace.errors import TraceError
 from tl_trace.passes import sass, saved_sass
-from tl_trace.sampling import cupti
+from tl_trace.sampling import cubin_hash, cupti
 from tl_trace.sampling.counters import Counters, Libraries
 from tl_trace.sampling.quiet_moments import NoQuietMoment
 
@@ -49,7 +48,7 @@ _FEWEST_LAUNCHES = 100  # for which a window stays open, if it is not too long b
 _FIRST_GAP, _LONGEST_GAP = 10.0, 120.0
 _LONG_WAIT, _SHORT_WAIT = 5.0, 1.0  # for a quiet moment: at a capture's first kernel and its end, and in between
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal's handler may launch
 _random = random.Random()  # not the program's, which ranks seed alike
 _holders: dict[int, "Sampler"] = {}  # by device: who has its counters
 
@@ -67,12 +66,13 @@ class Sampler:
         self._refusals: dict[int, Refused] = {}  # of the devices that have had no window
         self._had: set[int] = set()  # ... and the others
         self._opened, self._launches = 0.0, 0  # the time and the count of launches when the window last got longer
+        self._failure = ""
         self._is_new = False  # a kernel has had no window yet
         self._gap, self._read_ahead = _FIRST_GAP, 0
 
     def expect(self, device: int, image: Callable[[], bytes] | None = None) -> None:
         """Call it before each function's first launch: a window is then due. `image` gives the build that runs most."""
-        with _lock:
+        with self._contained():
             if refused := _refused_beforehand():
                 self._refusals[device] = refused
             elif device in self._devices or device not in self._refusals:
@@ -80,14 +80,15 @@ class Sampler:
                 self.due = self.due if device in self._refusals else 0  # it is tried again in its time
                 if image is not None and self._read_ahead < sass.READ_AHEAD:  # so that the capture's end need not wait
                     self._read_ahead += 1
-                    with suppress(TraceError, OSError):  # which is told when the samples are read
+                    with suppress(Exception):  # which is told when the samples are read
                         saved_sass.read_ahead(sass.cubins_in(image())[:1])
 
     def turn(self, launches: int = 0, candidate: str = "") -> None:
         """Opens or closes a window, if that is `due`. `launches` counts the capture's so far."""
-        with _lock:
+        with self._contained():
             if (now := time.monotonic()) < self.due:
                 return
+            self.due = now + _FIRST_GAP  # if this is interrupted
             if self._is_new or not self._held():
                 self._open(candidate, launches)
             elif launches - self._launches < _FEWEST_LAUNCHES and now - self._opened < _LONGEST_WINDOW:
@@ -103,7 +104,7 @@ class Sampler:
         self.due = math.inf
 
     def stop(self) -> None:
-        with _lock:
+        with self._contained():
             self._devices.clear()
             self.due = math.inf
             self._give_back(_LONG_WAIT)
@@ -117,7 +118,7 @@ class Sampler:
 
     @property
     def notes(self) -> list[Note]:
-        said: list[Note] = list(self._refusals.copy().values())
+        said: list[Note] = [*self._refusals.copy().values(), *[SamplesLost(self._failure)] * bool(self._failure)]
         for readout in self.readouts.copy().values():
             if readout.failure or readout.tally.lost_windows:
                 late = f"CUPTI decoded {readout.tally.lost_windows} of {readout.tally.windows} windows too slowly"
@@ -126,8 +127,18 @@ class Sampler:
                 said.append(SamplesLost(f"the hardware dropped {tally.lost:,} of {tally.taken:,}"))
         return list(dict.fromkeys(said))
 
-    def crc_of(self, cubin: bytes) -> int:
-        return cupti.crc_of(_libraries().cupti, cubin)
+    def names_of(self, cubin: bytes) -> list[int]:
+        """What CUPTI calls it: if it was loaded after the process's first window opened, and if before."""
+        return [cubin_hash.hash_of(cubin), cupti.crc_of(_libraries().cupti, cubin)]
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """What was not foreseen ends the windows, and not the program."""
+        with _lock:
+            try:
+                yield
+            except Exception as error:
+                self._failure, self.due = f"{type(error).__name__}: {error}", math.inf
 
     def _held(self) -> list[int]:
         return [device for device, holder in _holders.copy().items() if holder is self and _counters(device).readout]

@@ -87,6 +87,8 @@ def image_of(adapter: Any) -> bytes:
 
 
 def _library(adapter: Any) -> bytes:
-    if cached := getattr(adapter, "libpath", None):
+    # On TileLang 0.1.12 an nvrtc adapter that came from the cache has its path only in its generator.
+    owners = adapter, getattr(adapter, "lib_generator", None)
+    if cached := next(filter(None, (getattr(owner, "libpath", None) for owner in owners)), None):
         return Path(cached).read_bytes()
     return tvm.get_global_func("runtime.ModulePackImportsToTensor")(adapter.rt_mod).numpy().tobytes()

@@ -40,7 +40,9 @@ class SamplesLost(Note):
 
 class SameMachineCode(Note):
     other: str
-    wording = "No hardware samples: it runs the same machine code as {other}, and a sample names only the code."
+    wording = (
+        "No hardware samples: a sample names only machine code, and CUPTI has one name for its and for that of {other}."
+    )
 
 
 class Unreadable(Note):
