@@ -29,8 +29,8 @@ _GROWTH = 2  # later launches get this many times the records that a writer was 
 _FIRST_GUESS = 1 / 32  # of a writer's wish, which is 128 iterations of one loop
 _ONE_WAVE, _PLENTY = 1024, 4096  # blocks, and records for each of their writers
 # Tiny blocks are slowed by as little as their own starts and ends. So where those are all that a twin records, one of
-# its launches in eight has all blocks of a large grid, for the waves, and the others have a few.
-_ALL_BLOCKS, _MANY_WRITERS, _FEW_BLOCKS = 1 << 29, 2048, 128
+# its launches in 16 has all blocks of a large grid, for the waves, and the others have a few.
+_ALL_BLOCKS, _MANY_WRITERS, _FEW_BLOCKS = 1 << 28, 2048, 128
 _FEWEST_LIGHT, _FEWEST_DETAILED = 2, 8
 _NO_RECORDS = LaunchFields()
 _RECORDS, _LAUNCH_ID, _TIMER, _WANTED, _POSITIONS = map(
@@ -63,7 +63,7 @@ class TwinRecords:
         if (
             self._only_times
             and priority >= _ALL_BLOCKS
-            and math.prod(shape[:3]) * len(self.layout.writers) > _MANY_WRITERS
+            and math.prod(shape[:3]) * len(self.layout.writers) >= _MANY_WRITERS
         ):
             return Need(1, 1, blocks=_FEW_BLOCKS)
         if (need := self._needs.get(shape)) is None:
