@@ -5,6 +5,7 @@ cleared on a stream of our own, which never waits for the program's.
 """
 
 import ctypes
+import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ _CLOCK_RATE, _MEMORY_CLOCK_RATE, _BUS_BITS, _L2_BYTES = 13, 36, 37, 38
 _PER_SM = 39, 82, 81, 106  # threads, registers, bytes of shared memory, blocks
 _HIP_WALL_CLOCK_RATE = 10017  # hipDeviceAttributeWallClockRate, in kHz
 GPU_TARGETS = "cuda", "hip"
-_READ_BYTES = 4 << 20  # at a time, since other threads' launches can queue behind a copy to pageable memory
+_STAGING_BYTES = 4 << 20
 
 _own_streams: dict[int, c_void_p] = {}  # by GPU
 
@@ -137,6 +138,7 @@ class Gpu(Device):
         self._runtime = ctypes.CDLL(library)
         self._device = tvm_ffi.device("rocm" if torch.version.hip else "cuda", index)
         self._is_capturing = self._function("StreamIsCapturing")
+        self._staging_lock = threading.Lock()
         properties = torch.cuda.get_device_properties(index)
         self.card, self.sm_count = properties.name, properties.multi_processor_count
         if torch.version.hip:
@@ -209,21 +211,33 @@ class Gpu(Device):
             self._call(name, *args, self._own_stream)
             self._call("StreamSynchronize", self._own_stream)
 
+    @cached_property
+    def _staging(self) -> Array:
+        """Copies go through pinned memory, since other threads' launches can queue behind one of pageable memory."""
+        return self.mapped(_STAGING_BYTES // 4).view(np.uint8)
+
     def clear(self, address: int, size: int) -> None:
-        zeros = np.zeros(size, np.uint8)  # a memset may be a kernel, and wait for an SM
-        self._now("MemcpyAsync", c_void_p(address), c_void_p(zeros.ctypes.data), c_size_t(size), _HOST_TO_DEVICE)
+        """By a copy, since a memset may be a kernel, and wait for an SM."""
+        with self._staging_lock:
+            self._staging[:size] = 0
+            for done in range(0, size, _STAGING_BYTES):
+                length, zeros = c_size_t(min(size - done, _STAGING_BYTES)), c_void_p(self._staging.ctypes.data)
+                self._now("MemcpyAsync", c_void_p(address + done), zeros, length, _HOST_TO_DEVICE)
 
     def read(self, address: int, into: Array, pitch: int = 0) -> None:
-        to = into.ctypes.data
-        if pitch:
-            width, rows = c_size_t(into[0].nbytes), c_size_t(len(into))
-            self._now(
-                "Memcpy2DAsync", c_void_p(to), width, c_void_p(address), c_size_t(pitch), width, rows, _DEVICE_TO_HOST
-            )
-            return
-        for done in range(0, into.nbytes, _READ_BYTES):
-            size = c_size_t(min(into.nbytes - done, _READ_BYTES))
-            self._now("MemcpyAsync", c_void_p(to + done), c_void_p(address + done), size, _DEVICE_TO_HOST)
+        rows = into.reshape(len(into) if pitch else 1, -1).view(np.uint8) if into.size else np.empty((0, 1))
+        width = min(rows.shape[1], _STAGING_BYTES)
+        height = _STAGING_BYTES // width
+        for row, column in itertools.product(range(0, len(rows), height), range(0, rows.shape[1], width)):
+            part, start = rows[row : row + height, column : column + width], c_void_p(address + row * pitch + column)
+            with self._staging_lock:
+                to, length = c_void_p(self._staging.ctypes.data), c_size_t(part.shape[1])
+                if len(part) == 1:
+                    self._now("MemcpyAsync", to, start, length, _DEVICE_TO_HOST)
+                else:
+                    sizes = c_size_t(pitch), length, c_size_t(len(part))
+                    self._now("Memcpy2DAsync", to, length, start, *sizes, _DEVICE_TO_HOST)
+                part[:] = self._staging[: part.size].reshape(part.shape)
 
     def copy(self, to: int, address: int, size: int, stream: int) -> None:
         # The default stream is the current device's.
