@@ -37,11 +37,10 @@ for line in sys.stdin:
     print("stopped", flush=True)
 """
 LAUNCH = "from tests.gpu.test_samples import known_stalls, launcher\nlaunch = launcher(known_stalls.exponentials)\n"
+ALONE = "import fcntl\nfrom benchmarks.turns import card\n(held := card(fcntl.LOCK_EX)).__enter__()\n"
 AFTER_A_PROFILER = """
 import fcntl, torch, tl_trace
 from benchmarks.turns import card
-with torch.profiler.profile(), tl_trace.capture(samples=False):
-    launch()
 with torch.profiler.profile():
     launch()
 with card(fcntl.LOCK_EX):
@@ -142,10 +141,9 @@ def test_another_thread_may_launch_long_kernels_throughout():
 
 
 def test_many_windows_open_and_close_beside_autograd_graphs_and_another_thread(tmp_path):
+    sampled(captured(launcher(known_stalls.exponentials)))
     done = python(tmp_path, "-m", "benchmarks.sample_windows", "--seconds", "5", "--faster", "1000")
     found = json.loads(done.stdout.splitlines()[-1])
-    if found["notes"] and "administrators" in found["notes"][0]:
-        pytest.skip(found["notes"][0])
     assert found["sampling"]["windows"] > 8 and found["reason"] == "exponential_unit" and not found["notes"]
 
 
@@ -236,7 +234,7 @@ def test_another_process_has_the_counters_between_two_windows(other_process, mon
 
 
 def test_without_cupti_all_else_is_traced(monkeypatch):
-    launch = launcher(known_stalls.exponentials)
+    sampled(captured(launch := launcher(known_stalls.exponentials)))
     monkeypatch.setattr(torch.version, "cuda", "99.0")
     for name in ("_libraries", "_counters"):
         monkeypatch.setattr(sampler, name, getattr(sampler, name).__wrapped__)
@@ -258,7 +256,7 @@ def test_nsight_systems_keeps_cupti(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 def test_nsight_compute_keeps_its_counters(tmp_path):
-    (tmp_path / "script.py").write_text(LAUNCH + "launch()")
+    (tmp_path / "script.py").write_text(LAUNCH + ALONE + "launch()")
     ncu = "ncu", "-k", "main_kernel", "-c", "1", "--metrics", "sm__cycles_elapsed.max"
     done = command(tmp_path, *ncu, sys.executable, "-m", "tl_trace", "run", "script.py")
     said = " ".join((done.stdout + done.stderr).split())

@@ -132,6 +132,16 @@ def test_a_build_that_has_samples_under_its_own_hash_leaves_those_of_its_crc_to_
     assert [shares_of(data, at).total.reason for at in (0, 1)] == ["spills", "exponential_unit"]
 
 
+@pytest.mark.parametrize("own, prefers, times", [("spills", True, 1), ("unseen", True, 2), ("spills", False, 3)])
+def test_profile_takes_the_light_twin_s_samples_only_where_the_user_s_build_has_none(own, prefers, times):
+    sampler, twice = sampler_of(_=["spills"]), sampler_of(_=["spills", "spills"]).readouts[""]
+    sampler.prefers_own_builds, sampler.code["twin", SYMBOL] = prefers, recording("spills")[1]
+    sampler.readouts[""]._functions["twin", SYMBOL] = twice._functions["spills", SYMBOL]
+    stock, twin = builds_of("spills")
+    data = attributed([Kernel("k", SYMBOL)], sampler, [replace(stock, image=own.encode), twin])
+    assert data.samples["count"].sum() == times * shares("spills").total.samples
+
+
 def test_machine_code_that_cannot_be_read_is_a_note(monkeypatch):
     def refuse(*_):
         raise TraceError("it is gone")

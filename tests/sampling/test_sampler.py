@@ -273,6 +273,11 @@ def test_an_unforeseen_fault_is_a_note_and_not_the_program_s(cupti, monkeypatch,
     assert "could not be put on the kernels (AttributeError" in str(note)
 
 
+def test_loads_are_followed_without_taking_the_counters(cupti):
+    (sampler := Sampler()).follow_loads(0)
+    assert cupti.enabled and not cupti.holds_counters and not sampler.notes and sampled(cupti).readouts
+
+
 def test_amd_is_refused(cupti, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert list(sampled(cupti).notes) == [Refused("amd")]

@@ -14,6 +14,7 @@ import torch
 from tl_trace import devices
 from tl_trace.data.model import Kernel, TraceData
 from tl_trace.data.options import Options
+from tl_trace.recording import graph_capture
 from tl_trace.recording.session import Session
 from tl_trace.recording.traced_function import BARE, DETAILED, LIGHT, TracedFunction
 from tl_trace.recording.twin_schedule import TwinSchedule
@@ -35,7 +36,7 @@ class TimedSession(Session):
 
     def __init__(self, options: Options, flush_l2: bool) -> None:
         super().__init__(options)
-        self.paused, self.sampler = True, Sampler() if options.samples else None
+        self.paused, self.sampler = True, Sampler(prefers_own_builds=True) if options.samples else None
         self.warming, self.sampling, self.keep_all, self.round = True, False, False, 0
         self.candidate = ""
         self._flush_l2, self._done = flush_l2, 0
@@ -50,7 +51,11 @@ class TimedSession(Session):
         return lambda *call: self.function(compiled).launch(*call)
 
     def before_first_launch(self, function: TracedFunction) -> None:
-        """Hardware samples wait until the timing is done."""
+        """Hardware samples wait until the timing is done. But CUPTI is to see the twins being loaded."""
+        if self.sampler is not None and function.compiled.target in devices.GPU_TARGETS:
+            with graph_capture.gate:
+                if not (graph_capture.open or devices.is_capturing()):
+                    self.sampler.follow_loads(torch.cuda.current_device())
 
     def schedule_for(self, twins: TwinSet) -> TwinSchedule:
         return TwinSchedule(twins.detailed, bool(twins.bare and twins.costly_markers), dense=True)
@@ -138,8 +143,10 @@ class _TimedFunction(TracedFunction):
     def launch(self, untraced: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         gpu = _gpu_of(args) if self.compiled.target in devices.GPU_TARGETS else None
         self.gpus |= set() if gpu is None else {gpu}
-        if not self.kernels or self.session.sampling or (gpu is not None and devices.is_capturing()):
+        if not self.kernels or (gpu is not None and devices.is_capturing()):
             return super().launch(untraced, args, kwargs)
+        if self.session.sampling:  # the light twin stands in where CUPTI does not know the user's own build
+            return (self.entries[LIGHT] if self.twins and self._warm_calls % 2 else untraced)(*args, **kwargs)
         if self.session.warming:
             if not self.prepare():
                 return untraced(*args, **kwargs)

@@ -65,6 +65,8 @@ def _with_samples(data: TraceData, sampler: Sampler, builds: Iterable[Build]) ->
     notes: dict[int, dict[Note, None]] = defaultdict(dict)
     heard = Counter[int]()  # each kernel's samples, however few
     found = list(_sampled(kernels, siblings, readouts, sampler, notes, heard))
+    own = {build.kernel for build, *_ in found if build.layout is None and sampler.prefers_own_builds}
+    found = [each for each in found if each[0].layout is None or each[0].kernel not in own]
     rows: dict[int, Counter[Row]] = defaultdict(Counter)
     for at, (build, function, cubin) in enumerate(found):
         try:

@@ -43,6 +43,11 @@ class Counters:
     def is_open(self) -> bool:
         return self._opened is not None
 
+    def enable(self, patience: float) -> None:
+        """It takes no counters."""
+        with self._current():
+            self._sampling.enable(partial(self._moments.make, patience=patience), cubin_hash.function())
+
     def open(self, readout: Readout, patience: float) -> None:
         """Closes any other window. Raises `CuptiError` if the counters cannot be had."""
         run = partial(self._moments.make, patience=patience)
@@ -52,7 +57,7 @@ class Counters:
             if not self._close(patience):
                 self._release(patience)
             if self.readout is None:
-                self._sampling.enable(run, cubin_hash.function())
+                self.enable(patience)
                 self._sampling.configure(PERIOD, _BUFFER_BYTES, _SUMS_BYTES)
             try:
                 self._sampling.start(run)

@@ -22,6 +22,7 @@ import torch
 from tl_trace.data.notes.note import Note
 from tl_trace.data.notes.samples import Refusal, Refused, SamplesLost
 from tl_trace.devices import cupti_library
+from tl_trace.errors import TraceError
 from tl_trace.passes import sass, saved_sass
 from tl_trace.sampling import cubin_hash, cupti
 from tl_trace.sampling.counters import Counters, Libraries
@@ -56,7 +57,8 @@ _holders: dict[int, "Sampler"] = {}  # by device: who has its counters
 class Sampler:
     """One capture's samples. Nothing here raises into the program, and no call may meet the capture of a CUDA graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefers_own_builds: bool = False) -> None:
+        self.prefers_own_builds = prefers_own_builds  # a twin's samples count only where the user's build has none
         self.readouts: dict[str, cupti.Readout] = {}  # by candidate
         self.code: dict[cupti.Function, list[sass.Instruction]] = {}  # of the functions that were sampled
         self.rows: dict[Any, tuple[int, Any]] = {}  # what was last made of a function's samples, and of how many
@@ -96,6 +98,12 @@ class Sampler:
             else:
                 self._give_back(_SHORT_WAIT)
                 self._pause()
+
+    def follow_loads(self, device: int) -> None:
+        """After torch.profiler has run, CUPTI knows only the code that is loaded from this call or a window on."""
+        with self._contained(), suppress(TraceError, OSError):  # the window will tell
+            if not _refused_beforehand() and hasattr(_libraries().driver, "cuCtxRecordEvent"):
+                _counters(device).enable(_SHORT_WAIT)
 
     def start(self, device: int, candidate: str = "") -> None:
         """Opens a window now, for a caller that makes the launches itself."""

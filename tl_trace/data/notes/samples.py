@@ -52,8 +52,8 @@ class Unreadable(Note):
 
 class UnknownToCupti(Note):
     wording = (
-        "No hardware samples: CUPTI did not know its machine code. That happens where torch.profiler has run before "
-        "the process's first capture. Trace first, or in another process."
+        "No hardware samples: CUPTI did not know its machine code. That happens to code that was loaded before the "
+        "process's first capture, if torch.profiler has run by then. Trace first, or in another process."
     )
 
 
