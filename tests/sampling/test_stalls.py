@@ -170,6 +170,12 @@ def test_a_copy_is_known_by_its_descriptor_and_its_addresses_are_not_the_wait_s(
     assert lines_of(ControlFlow(code), source, "k") == [1, 1, 2, 2, 3, 3, 3, 4]
 
 
+def test_a_value_that_is_computed_anew_in_a_loop_is_not_the_prologue_s():
+    source = "a = threadIdx.x;\nfor (int k = 0; k < n; ++k) {\n  b;\n  c;\n}"
+    body = [op("FADD", line=3), op("S2R", line=1), op("IMAD", line=4), op("LDG", line=4), op("@P0 BRA", to=1, line=2)]
+    assert lines_of(ControlFlow([op("S2R", line=1), *body]), source, "k") == [1, 3, 4, 4, 4, 2]
+
+
 def test_lines_that_a_back_end_put_in_front_are_taken_off():
     code = [op("LDC", line=12), op("LDS", line=13)]
     assert lines_of(ControlFlow(code), "__global__ void k(int x);\n__global__ void k(int x) {\n  a;\n}", "k") == [2, 3]

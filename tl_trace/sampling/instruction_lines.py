@@ -22,6 +22,7 @@ _DESCRIPTOR = re.compile(r"CUtensorMap (\w+)")
 _ADDED = re.compile(r", (0x\w+), URZ")
 _UNIFORM = re.compile(r"\bUR\d+")
 _MOVES = 4  # instructions through which a register's value is followed
+_MOST_STRAYS = 0.25  # of a loop's instructions; with more, it is not the loop that it was taken for
 _AFTER_A_WAIT = 16  # instructions that tell where in the source it stands
 _FARTHEST = 256  # instructions that are looked through for a neighbour
 
@@ -46,6 +47,8 @@ def lines_of(flow: ControlFlow, source: str, symbol: str) -> list[int]:
     ]:
         lines[at] = line
     for at, line in [*_mend_reloads(code, lines), *_mend_early_addresses(flow, lines, texts)]:
+        lines[at] = line
+    for at, line in list(_mend_loops(flow, lines, texts)):
         lines[at] = line
     # A subroutine, such as the slow path of a division, follows the kernel's own code. It is its first caller's.
     callers = {each.target: at for at, each in reversed(list(enumerate(code))) if each.opcode == "CALL" and each.target}
@@ -116,6 +119,20 @@ def _mend_early_addresses(flow: ControlFlow, lines: list[int], texts: list[str])
         later = next((other for other in _onward(code, at) if is_fixed(code[other])), at)
         if lines[later] not in waits and code[later].opcode != "EXIT":
             yield at, lines[later]
+
+
+def _mend_loops(flow: ControlFlow, lines: list[int], texts: list[str]) -> Iterator[tuple[int, int]]:
+    """A value that ptxas computes anew in a loop, to spare a register, keeps the line of its first use before it."""
+    loops = list(wait_order.loops_before(texts, max(lines)))
+    for last, branch in enumerate(flow.code):
+        if branch.opcode == "BRA" and branch.predicate and branch.target is not None and last not in flow.spins:
+            body = range(branch.target // INSTRUCTION_BYTES, last + 1)
+            middle = median_low(lines[at] for at in body) if body else 0
+            loop = next((loop for loop in loops if middle in loop), range(0))  # the outermost
+            early = [at for at in body if lines[at] < loop.start and at not in flow.spins]
+            if len(early) < _MOST_STRAYS * len(body):
+                for at in early:
+                    yield at, next((lines[later] for later in range(at, last + 1) if lines[later] in loop), loop.start)
 
 
 def _mend_reloads(code: Sequence[Instruction], lines: list[int]) -> Iterator[tuple[int, int]]:

@@ -26,7 +26,7 @@ def matched(own: Sequence[int], below: Sequence[int], waits: Sequence[int], text
     """
     if not own or not waits:
         return list(own)
-    loops = [loop for loop in _loops(texts, waits[-1]) if any(line in loop for line in waits)]
+    loops = [loop for loop in loops_before(texts, waits[-1]) if any(line in loop for line in waits)]
     lines, steps = np.array(waits), _steps(waits, loops, texts)
 
     def outermost(line: int) -> int:
@@ -49,7 +49,7 @@ def matched(own: Sequence[int], below: Sequence[int], waits: Sequence[int], text
     return [waits[at] for at in reversed(path)]
 
 
-def _loops(texts: Sequence[str], until: int) -> Iterator[range]:
+def loops_before(texts: Sequence[str], until: int) -> Iterator[range]:
     """The lines of each loop that starts before a line, outer ones first."""
     for start in (number for number in range(until) if _LOOP.fullmatch(texts[number])):
         closing = texts[start].removesuffix(texts[start].lstrip()) + "}"
