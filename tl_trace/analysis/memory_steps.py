@@ -108,12 +108,10 @@ def _occupancy(evidence: Evidence) -> Iterator[Lead]:
     if (gpu.waves or 0) > 1 and "shared memory" in compiler.capped_by:
         action = "Fit more blocks on an SM: keep less in shared memory"
     elif (gpu.waves or 0) > 1 and "registers" in compiler.capped_by:
-        if compiler.spill_bytes:  # the step on spills says it
+        if compiler.spill_bytes or "producer" in evidence.kernel.roles:  # it has too few, or its roles reserve them
             return
-        how = f"keep fewer values in registers, as T.annotate_min_blocks_per_sm({resident + 1}) makes ptxas do"
-        if "producer" in evidence.kernel.roles:
-            how = 'its roles reserve the registers, unless you set "tl.disable_warp_specialized" in pass_configs'
-        action = f"Fit more blocks on an SM: {how}"
+        action = "Fit more blocks on an SM: keep fewer values in registers"
+        action += f", as T.annotate_min_blocks_per_sm({resident + 1}) makes ptxas do"
     step = evidence.step("occupancy", action, why, None, 1 - occupancy)  # no warp gets faster by company
     while_busy = 1 - (1 - step.gain) / max(0.01, 1 - (gpu.tail_idle_share or 0))
     yield Lead(step, 0.6 * (1 - occupancy) * while_busy, "latency", "Bound by latency")
