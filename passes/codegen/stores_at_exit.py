@@ -11,12 +11,14 @@ from collections.abc import Mapping
 from tl_trace.data.record_format import Batch, Layout
 from tl_trace.passes.codegen.lane_batches import writers_lead_warps
 from tl_trace.passes.codegen.register_batches import EXIT_OPS
+from tl_trace.passes.codegen.role_exits import is_final_role_split
 from tl_trace.passes.lowered.roles import Team
 from tl_trace.passes.lowered.tree import Node
 from tl_trace.passes.tir import ir
 from tl_trace.passes.tir.helper_calls import helper
 
 _MOST_VALUES = 12  # each takes a register
+_SHORT_LOOP = 16  # iterations; nvcc unrolls such a loop whole
 _FEW_BLOCKS = 128  # at most one on each SM of a large card
 
 
@@ -33,13 +35,18 @@ def records_to_keep(root: Node, team: Team, stored: Mapping[tuple[Node, int], in
 def rewritten(body: list[ir.Stmt], claim: ir.Stmt, root: Node, layout: Layout, block: ir.Expr) -> list[ir.Stmt]:
     """What stands for a body that was made to store as it goes.
 
-    With roles, or with records in a few blocks, the exit's latency counts: a writer finds its slot while it waits for
-    data. With records in many blocks the number of stores counts, so lanes make one of them all.
+    Where each role has its own exit, or a few blocks have records, the exit's latency counts: a writer finds its slot
+    while it waits for data. With records in many blocks the number of stores counts, so lanes make one of them all.
+    So they do after a loop of the whole block's, which ptxas schedules anew if a single thread branches off behind it.
     """
     is_long, has_records = int(root.may_take_seconds), bool(layout.batches)
-    if len(layout.roles) > 1 or (has_records and 0 < layout.blocks <= _FEW_BLOCKS):
+    loops = (node for node in root.walk() if node.kind == "loop" and node.origin and node.origin.kind == "loop")
+    has_loop = not all(loop.is_unrolled or loop.trip_count in range(_SHORT_LOOP + 1) for loop in loops)
+    if any(map(is_final_role_split, root.walk())) or (
+        has_records and not has_loop and 0 < layout.blocks <= _FEW_BLOCKS
+    ):
         claims, finish = [helper("claim_alone", block)], helper("finish_alone", is_long)
-    elif has_records:
+    elif has_records or has_loop:
         claims, finish = [], helper("finish_by_lanes", is_long, block)
     else:
         claims, finish = [], helper("claim_and_finish", is_long, block)
