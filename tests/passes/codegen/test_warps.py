@@ -391,7 +391,7 @@ def test_a_kernel_with_no_range_stores_its_start_and_end(tmp_path):
     assert on_the_host(main, tmp_path)(5).writers["cycles"].tolist() == [705] * 2 * BLOCKS
 
 
-def test_after_a_loop_of_the_whole_block_no_single_thread_branches_off():
+def test_after_a_loop_of_the_whole_block_no_single_thread_branches_off(tmp_path):
     @T.prim_func
     def main(n: T.int32):
         with T.Kernel(BLOCKS, threads=192):
@@ -399,6 +399,7 @@ def test_after_a_loop_of_the_whole_block_no_single_thread_branches_off():
                 spend(7)
 
     assert "  __tlt_finish_by_lanes(" in twin(main)[0]
+    assert on_the_host(main, tmp_path)(5).writers["cycles"].tolist() == [35] * 2 * BLOCKS
 
 
 def test_each_of_several_roles_stores_its_own_at_its_exit(tmp_path):
