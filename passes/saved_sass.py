@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import tilelang
-
 from tl_trace.passes import sass
+from tl_trace.passes.cache_files import cache_file
 
 
 def read_ahead(cubins: Iterable[bytes]) -> None:
@@ -35,7 +33,4 @@ def instruction_of(saved: list[object]) -> sass.Instruction:
 
 
 def _path(cubin: bytes) -> Path | None:
-    if not tilelang.env.is_cache_enabled():
-        return None
-    digest = hashlib.sha256(Path(sass.__file__).read_bytes() + cubin).hexdigest()
-    return Path(tilelang.env.TILELANG_CACHE_DIR.split(os.pathsep)[0], "tl_trace", f"{digest}.sass")
+    return cache_file(f"{hashlib.sha256(Path(sass.__file__).read_bytes() + cubin).hexdigest()}.sass")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tl_trace.analysis.activities import UNKNOWN
-from tl_trace.analysis.role_account import OPEN, RoleAccount
+from tl_trace.analysis.role_account import OPEN, RoleAccount, share_of
 from tl_trace.data.formatting import listed, percent, quoted
 
 DOMINANT = 0.5  # of the role's time, and
@@ -67,7 +67,7 @@ def block_limit_of(account: RoleAccount, resident: int, sm_working: float | None
     ranked = sorted(shares, key=lambda limit: (limit != found, -shares[limit]))
     unclear = unknown + shares["mixed"] + shares[OPEN]
     if not found and (unclear > UNEXPLAINED or not ranked):
-        causes = {"in ranges that include waits": sum(part.share for part in account.parts if part.site.includes_waits)}
+        causes = {"in ranges that include waits": share_of(part for part in account.parts if part.site.includes_waits)}
         causes["in no range of its own"] = unknown - sum(causes.values())
         causes |= {_WORDS[limit][1]: shares[limit] for limit in ("mixed", OPEN)}
         where = " or ".join(words for words, share in causes.items() if share >= unclear / 8)

@@ -10,7 +10,7 @@ from tl_trace.analysis.grid_steps import IDLE, grid_lead, waves_sentence
 from tl_trace.analysis.load_steps import LATE, load_leads
 from tl_trace.analysis.memory_steps import memory_leads
 from tl_trace.analysis.peaks import UNIT_WORDS, Peaks, Unit
-from tl_trace.analysis.role_account import Instrument, RoleAccount
+from tl_trace.analysis.role_account import Instrument, RoleAccount, share_of
 from tl_trace.data.formatting import percent
 
 STEPS = 3
@@ -163,7 +163,7 @@ def _arrival(evidence: Evidence) -> str:
     if not own or account.coverage < RECORDED:
         return ""
     lost, whose = account.share("load wait"), account.whose
-    looped = sum(part.share for part in account.parts if part.activity == "load wait" and part.in_loop)
+    looped = share_of(part for part in account.parts if part.activity == "load wait" and part.in_loop)
     late = max(lost - MINOR, account.least(looped) - LATE) >= 0
     opening = (
         f"{'pipelined loads' if account.share('load') >= LATE else 'loads'} arrive {'late' if late else 'in time'}"

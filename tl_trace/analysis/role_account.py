@@ -76,7 +76,7 @@ def accounts_of(
         return clocked
     sites = times[0].data.kernels[times[0].kernel].sampled_sites
     found = [_from_samples(role, sites, _who(role.name, len(times))) for role in sampled.roles]
-    found.sort(key=lambda one: -sum(part.share for part in one.parts if _is_work(part.site, part.activity)))
+    found.sort(key=lambda one: -share_of(part for part in one.parts if _is_work(part.site, part.activity)))
     return (
         _limiting_first(found) if found[0].share(UNKNOWN) < max(lead.share(UNKNOWN), 2 * _MOST_UNEXPLAINED) else clocked
     )
@@ -84,7 +84,7 @@ def accounts_of(
 
 def _limiting_first(by_work: list[RoleAccount]) -> tuple[RoleAccount, ...]:
     """A producer that has time to wait for room is ahead, however long it works."""
-    ahead = sum(part.share for part in by_work[0].parts if part.site.op == "space" and part.activity != OPEN) >= _AHEAD
+    ahead = share_of(part for part in by_work[0].parts if part.site.op == "space" and part.activity != OPEN) >= _AHEAD
     first = computing(by_work) if ahead else by_work[0]
     return first, *(one for one in by_work if one is not first)
 

@@ -177,7 +177,7 @@ def _holders(data: TraceData, index: int, timed: list[int]) -> dict[int, list[in
     for at in timed:
         for number in data.sites[at].places:
             holders[number].append(at)
-    if not holders and kernel.sampled:  # a trace of 0.4.0 does not say, but its detailed twin has the sampled ranges
+    if not holders and kernel.sampled:  # saved without `Site.places`; its detailed twin has the sampled ranges
         whole = (at for at in timed if not (kernel.twins and kernel.twins[data.sites[at].twin].name != "detailed"))
         by_path = {keys_to(data.sites, at): at for at in whole}
         for number, place in enumerate(kernel.sampled.places):

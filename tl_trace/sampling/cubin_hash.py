@@ -13,8 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import tilelang
 from tilelang.contrib.cc import get_cc
+
+from tl_trace.passes.cache_files import cache_file
 
 _SOURCE = """
 #include <stdint.h>
@@ -36,9 +37,8 @@ extern "C" void hash(const char* cubin, size_t size, uint64_t* result) {
 def function() -> Any:
     """Compiled once, beside TileLang's cache. None without the compiler that TileLang needs for its own host code."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(tilelang.env.TILELANG_CACHE_DIR.split(os.pathsep)[0], "tl_trace")
         name = hashlib.sha256((_SOURCE + os.uname().machine).encode()).hexdigest()
-        path = Path(folder if tilelang.env.is_cache_enabled() else scratch, f"{name}.so")
+        path = cache_file(f"{name}.so") or Path(scratch, f"{name}.so")
         try:
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from tl_trace.data.notes.note import Note
 from tl_trace.data.typed_json import from_json, to_json
+from tl_trace.passes.cache_files import cache_file
 from tl_trace.passes.twin_config import TwinConfig
 from tl_trace.twins.choice import KernelFacts
 
@@ -35,11 +35,10 @@ class Choice:
 
 def saved_or_made(key: list[object], make: Callable[[], Choice]) -> Choice:
     """Of several processes that need one choice, one makes it while the others wait."""
-    if not tilelang.env.is_cache_enabled():
-        return make()
     own_code = [file.read_text() for file in sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(json.dumps([key, own_code, tilelang.__version__], default=str).encode()).hexdigest()
-    path = Path(tilelang.env.TILELANG_CACHE_DIR.split(os.pathsep)[0], "tl_trace", f"{digest}.json")
+    if (path := cache_file(f"{digest}.json")) is None:
+        return make()
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         try:
