@@ -72,7 +72,8 @@ def test_it_reports_and_the_exit_status_stands(tmp_path, name, number):
     (tmp_path / "job.py").write_text(HEAD + PROGRAMS[name])
     code, output = ended_by(tmp_path, number, "-m", "tl_trace", "run")
     assert code == ended_by(tmp_path, number)[0]
-    assert output.count("saved") == 1 and output.count("Traceback") == output.count("the signal wakeup fd")
+    warnings = int(name == "having closed all descriptors")  # Python's own, of its wakeup descriptor
+    assert output.count("saved") == 1 and output.count("Traceback") == output.count("the signal wakeup fd") == warnings
     assert not any(log.read_text() for log in tmp_path.glob("log*"))
 
 

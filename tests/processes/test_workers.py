@@ -78,7 +78,7 @@ for times, ending in [
     (13, handled_in_c),
     (14, long_run),
     (15, lambda: os.kill(os.getpid(), signal.SIGKILL)),
-    (0, in_a_launch),
+    (18, in_a_launch),
 ]:
     (process := fork.Process(target=worker, args=(times, ending))).start()
     process.join()
@@ -106,8 +106,10 @@ def test_forked_workers_are_saved_however_they_end(folder):
     (folder / "job.py").write_text(ENDINGS)
     done = tl_trace_command(folder, "run", "job.py")
     assert done.returncode == 0 and "codes [0, 0, 3, -15, -9, -9, -9, -15]" in done.stdout, done.stdout + done.stderr
-    assert [n for n in counts(folder / "job.tltrace") if n > 1] == [1 + 2 + 4, 10, 11, 12, 13, 14, 16, 17]
-    assert "job.worker7.tltrace" in done.stdout and not (folder / "went on").exists()
+    found = counts(folder / "job.tltrace")
+    assert found.pop(6) in (18, 19) and not (folder / "went on").exists()  # the save may come before that launch
+    assert found == [1 + 2 + 4, 10, 11, 12, 13, 14, 16, 17]
+    assert len(list(folder.glob("*.tltrace"))) == 9 and "job.worker8.tltrace" in done.stdout
     assert done.stderr.count("was killed before it saved") == 1
     assert tl_trace.load(folder / "job.tltrace").data.run.process.workers == 9
 
