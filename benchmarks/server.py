@@ -5,7 +5,6 @@ shuffled order on one core, so that all meet the same clocks. A hold-up is the t
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
@@ -14,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE
 
@@ -83,9 +82,9 @@ def ask(server, request=None):
     return json.loads(next(line for line in server.stdout if line.startswith("= "))[2:])
 
 
-def pausing(plain, paused, rounds):
+def pausing(plain, paused, rounds, names=("graphs", "eager"), when="paused"):
     order, core = random.Random(0), max(os.sched_getaffinity(0))
-    for name in ("graphs", "eager"):
+    for name in names:
         answers = {server: [] for server in (*plain, *paused)}
         for _ in range(rounds + 1):
             for server in order.sample(list(answers), len(answers)):
@@ -93,33 +92,37 @@ def pausing(plain, paused, rounds):
         times = np.array([[answer["each_us"] for answer in own[1:]] for own in answers.values()])
         usual = np.median(times[: len(plain)], axis=0)
         theirs, ours = np.split(np.median(times / usual - 1, axis=1), [len(plain)])
-        print(f"{name}, paused: {ours.mean() - theirs.mean():+.2%} of {np.median(usual):.1f} µs; each process:", end="")
+        print(f"{name}, {when}: {ours.mean() - theirs.mean():+.2%} of {np.median(usual):.1f} µs; each process:", end="")
         print(*(f" {each:+.1%}" for each in ours), ", and plain", *(f" {each:+.1%}" for each in theirs), sep="")
         first, *later = answers[paused[0]]
         calls = sum(answer["calls"] for answer in later)
         print(
-            f"{name}, paused: {first['host_mib']} MiB, and {later[-1]['host_mib']} MiB {calls:,} calls later",
+            f"{name}, {when}: {first['host_mib']} MiB, and {later[-1]['host_mib']} MiB {calls:,} calls later",
             flush=True,
         )
 
 
-def after_a_capture(layers, rounds):
-    """Graphs of the same tensors, every other one captured and replayed in a `capture` that has ended."""
+def in_and_after_a_capture(layers, rounds):
+    """Graphs of the same tensors. Every other one is captured and replayed in a `capture`."""
     import torch
 
     import tl_trace
     from examples.server import Model
 
-    model, graphs = Model("cuda", layers, [64]), [torch.cuda.CUDAGraph() for _ in range(8)]
-    for traced, graph in zip(itertools.cycle([True, False]), graphs):
-        with tl_trace.capture(samples=False) if traced else nullcontext():
-            with torch.cuda.graph(graph):
-                model.forward(64)
-            graph.replay()
-    compare_graphs(graphs, rounds)
+    def captured():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            model.forward(64)
+        return graph
+
+    model = Model("cuda", layers, [64])
+    plain = [captured() for _ in range(4)]
+    with tl_trace.capture(samples=False):
+        graphs = [graph for own in plain for graph in (captured(), own)]
+        compare_graphs("in a capture", graphs, rounds)
+    compare_graphs("after a capture", graphs, rounds)
 
 
-def compare_graphs(graphs, rounds):
+def compare_graphs(when, graphs, rounds):
     import torch
 
     times, order = np.zeros((len(graphs), rounds)), random.Random(0)
@@ -131,7 +134,7 @@ def compare_graphs(graphs, rounds):
             torch.cuda.synchronize()
             times[at, turn] = (time.perf_counter() - start) / 5
     traced, plain = np.median(times, axis=1).reshape(-1, 2).T * 1e6
-    print(f"graphs, after a capture: {traced.mean() / plain.mean() - 1:+.2%}; µs:", traced.round(1), plain.round(1))
+    print(f"graphs, {when}: {traced.mean() / plain.mean() - 1:+.2%}; µs:", traced.round(1), plain.round(1))
 
 
 def recording(plain, paused, name, seconds, windows):
@@ -184,9 +187,11 @@ def main():
             ask(server)
         if args.rounds:
             pausing(plain, paused, args.rounds)
-            after_a_capture(args.layers, args.rounds)
+            in_and_after_a_capture(args.layers, args.rounds)
         for name in args.loads if args.windows else ():
             recording(plain[0], paused[0], name, args.seconds, args.windows)
+        if args.rounds and args.windows:
+            pausing(plain, paused[:1], args.rounds, ["graphs"], "after windows")
 
 
 if __name__ == "__main__":

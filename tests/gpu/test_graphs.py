@@ -14,6 +14,7 @@ from tl_trace.api.capture import recording
 from tl_trace.data.launch_times import times_of
 from tl_trace.data.options import Options
 from tl_trace.recording import graph_capture
+from tl_trace.recording.followed_graph import executable_of
 from tl_trace.recording.session import Session
 
 pytestmark = pytest.mark.gpu
@@ -103,6 +104,39 @@ def test_a_gemm_with_tma_gives_the_same_bits_and_random_numbers_go_on(keep_graph
     assert trace.launches.num_rows == 30 and trace.data.kernels[0].slowdown is not None, notes(trace)
 
 
+@pytest.mark.parametrize("keep_graph", [False, True])
+def test_a_renewed_graph_draws_the_same_random_numbers_and_can_be_captured_again(keep_graph):
+    kernel, count, noise = ticking(), ints([0], "cuda"), torch.zeros(1, device="cuda")
+
+    def work():
+        noise.uniform_()
+        for _ in range(100):
+            kernel(count)
+
+    def draws(graph, times):
+        return [(graph.replay(), noise.item())[1] for _ in range(times)]
+
+    work()
+    plain = captured(work, keep_graph=keep_graph)
+    torch.manual_seed(0)
+    expected = draws(plain, 20)
+    count.zero_()
+    with tl_trace.capture() as trace:
+        graph = captured(work, keep_graph=keep_graph)
+        torch.manual_seed(0)
+        drawn, first = draws(graph, 1), executable_of(graph)
+        drawn += draws(graph, 14)
+        routine = executable_of(graph)
+    assert first != routine != executable_of(graph)
+    assert drawn + draws(graph, 5) == expected and len(set(expected)) == 20
+    assert (times_of(trace.data, 0).count.sum(), count.item()) == (1500, 2000), notes(trace)
+    graph.reset()
+    with torch.cuda.graph(graph):
+        kernel(count)
+    graph.replay()
+    assert count.item() == 2001
+
+
 def test_kernels_that_overlap_by_programmatic_launch_and_in_branches():
     chain, tick, side = tilelang.compile(chained(50_000)), ticking(), torch.cuda.Stream()
     out, count = ints([0, 0], "cuda"), ints([0], "cuda")
@@ -116,10 +150,11 @@ def test_kernels_that_overlap_by_programmatic_launch_and_in_branches():
 
     with tl_trace.capture() as trace:
         graph = captured(work)
-        for _ in range(20):
+        for _ in range(200):
             graph.replay()
-    assert (out.tolist(), count.item()) == ([1, 2], 20)
-    assert [times_of(trace.data, at).count.sum() for at in range(3)] == [20] * 3, notes(trace)
+    graph.replay()
+    assert (out.tolist(), count.item()) == ([1, 2], 201)
+    assert [times_of(trace.data, at).count.sum() for at in range(3)] == [200] * 3, notes(trace)
 
 
 def test_a_graph_whose_handle_the_program_takes_is_left_alone():
@@ -153,7 +188,10 @@ def test_windows_of_a_paused_program_trace_graphs_from_its_start():
                 seen = payloads(window, "tick", block=0)
                 assert [tick - seen[0] for tick in seen] == window.launches["index"].to_pylist() != []
                 assert window.data.kernels[0].launch_count == times_of(window.data, 0).count.sum()
-                assert not graph_capture.updated
+                assert graph_capture.followed[graph].traced_by is None
+                worn = executable_of(graph)
+                graph_capture.renew_all()
+                assert executable_of(graph) != worn
         finally:
             done.set()
             server.join()

@@ -1,7 +1,9 @@
 """Graphs' counts, buffers and timers, with the CPU target's kernels in place of a graph's nodes."""
 
 import gc
+import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from tl_trace.data.options import Options
 from tl_trace.data.record_format import ADDRESSES, LAUNCH_FIELDS
 from tl_trace.decoding.slots import Plan
 from tl_trace.devices import CPU, DeviceError
-from tl_trace.recording import graph_capture, graph_nodes, graph_replays
+from tl_trace.recording import followed_graph, graph_capture, graph_nodes, graph_replays
 from tl_trace.recording.acquire import this_thread
 from tl_trace.recording.session import Session
 from tl_trace.twins import compiled_kernels
@@ -31,7 +33,7 @@ def tick(Count: T.Tensor((2,), "int32")):
 
 class Node:
     def __init__(self, stock):
-        self.next = self.now = stock, None
+        self.next = stock, None
 
     def load(self, adapter, layout, device):
         return adapter, 0
@@ -39,45 +41,69 @@ class Node:
     def set(self, build, fields):
         self.next = build[0], fields
 
-    def fields(self, *launch):
-        return self.now[1]
+
+class Executable:
+    """As in CUDA, a change to a clone takes effect at the next update, and a node with another kernel stays slower."""
+
+    def __init__(self, clone, flags=0):
+        self.launches, self.slowed, self.is_destroyed = [node.next for node in clone], set(), False
+
+    def update(self, clone):
+        before, self.launches = self.launches, [node.next for node in clone]
+        self.slowed |= {at for at, (build, _) in enumerate(before) if build is not self.launches[at][0]}
+
+    def destroy(self):
+        assert not self.is_destroyed
+        self.is_destroyed = True
 
 
 class Graph:
-    """As in CUDA, what its nodes are set to takes effect at the next update."""
-
     def __init__(self, kernel, nodes):
         self.count, self.stock, self.updates = ints([0, 0], "cpu"), kernel.adapter, 0
         self.nodes = [Node(self.stock) for _ in range(nodes)]
+        self.executable = Executable(self.nodes)
         compiled = compiled_kernels.of_adapter(self.stock)
-        launches = [graph_capture.CapturedLaunch(compiled, 0, (2, 1, 1), node, (self.stock, 0)) for node in self.nodes]
-        graph_capture.followed[self] = graph_capture.FollowedGraph(CPU, 0, 0, launches, clone=1)
+        launches = [followed_graph.CapturedLaunch(compiled, 0, (2, 1, 1), node, (self.stock, 0)) for node in self.nodes]
+        graph_capture.followed[self] = followed_graph.FollowedGraph(CPU, 0, 0, launches, clone=self.nodes)
 
-    def update(self, clone):
+    def for_update(self):
         self.updates += 1
-        for node in self.nodes:
-            node.now = node.next
+        return self.executable
+
+    def exchange(self, new):
+        old, self.executable = self.executable, new
+        return old
 
     def replay(self):
-        for node in self.nodes:
-            this_thread.caller.function = node
-            vars(node.now[0])["cython_wrapper"].forward([self.count])
+        assert not self.executable.is_destroyed
+        for adapter, fields in self.executable.launches:
+            this_thread.caller.function = SimpleNamespace(fields=lambda *launch, fields=fields: fields)
+            vars(adapter)["cython_wrapper"].forward([self.count])
             this_thread.caller.function = None
 
     @property
     def is_stock(self):
-        return all(node.now[0] is self.stock for node in self.nodes)
+        return all(build is self.stock for build, _ in self.executable.launches)
 
 
 @pytest.fixture
 def kernel(monkeypatch):
-    monkeypatch.setattr(graph_capture, "executable_of", lambda graph: graph)
-    monkeypatch.setattr(graph_nodes, "update", lambda graph, clone: graph.update(clone))
+    monkeypatch.setattr(followed_graph, "executable_of", Graph.for_update)
+    monkeypatch.setattr(followed_graph, "exchange_executable", Graph.exchange)
+    monkeypatch.setattr(graph_nodes, "update", Executable.update)
+    monkeypatch.setattr(graph_nodes, "instantiate", Executable)
+    monkeypatch.setattr(graph_nodes, "destroy_executable", Executable.destroy)
+    monkeypatch.setattr(graph_nodes, "flags_of", lambda executable: 0)
+    monkeypatch.setattr(graph_nodes, "clone", copy_of)
     monkeypatch.setattr(graph_nodes, "destroy", lambda clone: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: CPU.stream(), raising=False)
     monkeypatch.setattr(graph_replays, "_RECORDS_SECONDS", 60)
     monkeypatch.setattr(CPU, "index", 0, raising=False)
     return build(tick, "cpu")
+
+
+def copy_of(clone):
+    return [SimpleNamespace(next=node.next) for node in clone]
 
 
 def replayed(graph, times, **options):
@@ -113,6 +139,67 @@ def test_a_graph_that_cannot_be_updated_still_runs_and_is_counted(kernel, monkey
     graph = Graph(kernel, 2)
     (described,) = replayed(graph, 5).data.kernels
     assert described.launch_count == graph.count[0] == 10 and "no update" in " ".join(map(str, described.notes))
+
+
+def test_a_graph_is_as_fast_as_a_new_one_in_routine_replays_and_afterwards(kernel):
+    graph = Graph(kernel, 100)
+    with recording(session := Session(Options())):
+        for _ in range(4):  # the last keeps no records
+            graph_replays.replay(session, graph, Graph.replay)
+        worn = graph.executable
+        assert len(worn.slowed) == 100
+        for _ in range(12):
+            graph_replays.replay(session, graph, Graph.replay)
+        assert worn.is_destroyed and not graph.is_stock and len(graph.executable.slowed) < 10
+    assert graph.is_stock and not graph.executable.slowed and not graph.executable.is_destroyed
+
+
+def test_a_graph_whose_handle_the_program_takes_is_as_fast_as_a_new_one(kernel):
+    graph = Graph(kernel, 3)
+    with recording(session := Session(Options())):
+        graph_replays.replay(session, graph, Graph.replay)
+        graph_capture.hand_over(graph)
+        handed = graph.executable
+        graph_replays.replay(session, graph, Graph.replay)
+    assert graph.executable is handed and graph.is_stock and not (handed.slowed or handed.is_destroyed)
+
+
+@pytest.mark.parametrize("fault", [(graph_nodes, "instantiate"), (followed_graph, "exchange_executable")])
+def test_a_graph_that_cannot_be_renewed_is_still_traced_and_put_back(kernel, monkeypatch, fault):
+    def refuse(*args):
+        raise DeviceError("out of memory")
+
+    monkeypatch.setattr(*fault, refuse)
+    graph = Graph(kernel, 100)
+    first, trace = graph.executable, replayed(graph, 16)
+    assert times_of(trace.data, 0).count.sum() == 1600
+    assert graph.executable is first and graph.is_stock and not first.is_destroyed
+
+
+def test_a_graph_that_runs_on_two_streams_keeps_its_executable(kernel, monkeypatch):
+    graph, streams = Graph(kernel, 100), iter([1, 2] * 8)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: next(streams))
+    first = graph.executable
+    replayed(graph, 16)
+    assert graph.executable is first and graph.is_stock
+
+
+def test_an_executable_outlives_the_replay_that_is_launching_it(kernel):
+    def slow_launch(graph):
+        launched = graph.executable
+        renewing.start()
+        renewing.join(0.2)
+        assert graph.executable is not launched and not launched.is_destroyed
+        return launched
+
+    renewing = threading.Thread(target=graph_capture.renew_all)
+    with recording(paused := Session(Options(), paused=True), whole_program=True):
+        graph = Graph(kernel, 3)
+        with recording(window := Session(Options()), whole_program=True):
+            graph_replays.replay(window, graph, Graph.replay)
+        launched = graph_replays.replay(paused, graph, slow_launch)
+        renewing.join()
+    assert launched.is_destroyed and graph.is_stock and not graph.executable.slowed
 
 
 def test_windows_of_a_paused_program_share_its_memory(kernel):

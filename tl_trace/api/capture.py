@@ -15,6 +15,7 @@ from tl_trace.decoding.host_alignment import with_host
 from tl_trace.errors import OptionError, TraceError
 from tl_trace.passes.twin_config import TwinConfig
 from tl_trace.patches.launches import intercepting
+from tl_trace.recording import graph_capture
 from tl_trace.recording.host_timeline import HostTimeline
 from tl_trace.recording.readback import collect, finish
 from tl_trace.recording.session import Session
@@ -79,6 +80,8 @@ def recording(session: Session, whole_program: bool = False) -> Iterator[Trace]:
                     yield trace
             finally:
                 fault = finish(session) if os.getpid() == process else None
+                if fault == "" and not whole_program:
+                    graph_capture.renew_all()
     finally:
         if fault is not None:  # launches go past the session by now, however long this takes
             trace._data = with_host(collect(session, fault), host.events, host.last_launch)

@@ -114,9 +114,9 @@ def _install() -> None:
         (graph, "capture_end", _capture_end),
         (graph, "reset", functools.partial(_after, graph_capture.forget)),
         (graph, "replay", _replay),
-        (graph, "instantiate", functools.partial(_after, _restore)),
-        (graph, "raw_cuda_graph", functools.partial(_after, _hand_over)),
-        (graph, "raw_cuda_graph_exec", functools.partial(_after, _hand_over)),
+        (graph, "instantiate", functools.partial(_after, graph_capture.instantiating)),
+        (graph, "raw_cuda_graph", functools.partial(_after, graph_capture.hand_over)),
+        (graph, "raw_cuda_graph_exec", functools.partial(_after, graph_capture.hand_over)),
     ):
         if hasattr(owner, name):
             _installed.enter_context(patched(owner, name, _opaque(make(getattr(owner, name)))))
@@ -272,24 +272,9 @@ def _after(first: Callable[[Any], None], original: Any) -> Any:
     return call
 
 
-def _restore(graph: Any) -> None:
-    if (own := graph_capture.followed.get(graph)) is not None:
-        own.restore(graph)
-
-
-def _hand_over(graph: Any) -> None:
-    """An update from our clone would undo what the program does to its graph."""
-    graph_capture.give_up(graph, "the program took its raw handle")
-
-
 def _replay(original: Any) -> Any:
     def call(graph: Any) -> Any:
-        for last, _ in _open[-1:]:
-            if (session := last.innermost_open) and not (session.paused or this_thread.tuning):
-                return graph_replays.replay(session, graph, original)
-        if graph_capture.updated:
-            with suppress(DeviceError):  # the replay itself will tell of a fault
-                _restore(graph)
-        return original(graph)
+        last = _open[-1:]
+        return graph_replays.replay(last[0][0] if last and not this_thread.tuning else None, graph, original)
 
     return call

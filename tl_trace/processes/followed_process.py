@@ -207,6 +207,7 @@ class FollowedProcess:
             self._window_ends = time.monotonic()
             window.stop_recording()
             self._close_window()
+            window.renew_graphs()
         if asked and not self._window and run_id != self._window_progress.run_id:
             self._open_window(asked)
 

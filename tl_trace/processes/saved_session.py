@@ -24,7 +24,7 @@ from tl_trace.processes.messages import say
 from tl_trace.processes.output_files import Destination, OutputFile
 from tl_trace.processes.run_folder import Progress, RunFolder
 from tl_trace.processes.threads import giving_way, within
-from tl_trace.recording import graph_replays
+from tl_trace.recording import graph_capture, graph_replays
 from tl_trace.recording.hang_watchdog import watching
 from tl_trace.recording.host_timeline import HostTimeline
 from tl_trace.recording.readback import finish, kernels_of, snapshot
@@ -70,6 +70,11 @@ class SavedSession:
     def set_graphs_up(self) -> None:
         if self.session.paused:
             graph_replays.set_up_all(self.session)
+
+    def renew_graphs(self) -> None:
+        """For a window that has been saved, as the program goes on."""
+        with giving_way():
+            graph_capture.renew_all()
 
     def start_watching(self, on_hang: Callable[[TraceData], None]) -> None:
         """Starts what only a process that launches kernels needs."""

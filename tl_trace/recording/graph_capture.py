@@ -11,68 +11,19 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tl_trace import devices
-from tl_trace.data.record_format import LaunchFields
 from tl_trace.devices import DeviceError
 from tl_trace.recording import graph_nodes
+from tl_trace.recording.followed_graph import NO_FIELDS, CapturedLaunch, FollowedGraph
 from tl_trace.recording.graph_nodes import KernelNode
 from tl_trace.twins.builder import TwinSet
 from tl_trace.twins.compiled_kernels import CompiledFunction
 
 _LONGEST_CAPTURE = 600  # seconds; it may have twins to build
-_NO_FIELDS = LaunchFields()
-
-
-@dataclass(eq=False)
-class CapturedLaunch:
-    compiled: CompiledFunction
-    kernel: int  # within its function
-    shape: tuple[int, ...]  # empty where the function has no twins
-    node: KernelNode | None = None
-    stock: tuple[int, int] = 0, 0  # what `KernelNode.load` gave for the user's own build
-
-
-@dataclass(eq=False)
-class FollowedGraph:
-    device: Any
-    stream: int  # the one that its capture began on
-    handle: int
-    launches: list[CapturedLaunch] = field(default_factory=list)
-    clone: int = 0
-    problem: str = ""  # why its replays can only be counted
-    replays: dict[Any, Any] = field(default_factory=dict)  # how each open session traces them
-    set_by: Any = None  # whose twins and addresses the clone holds
-    traced_by: Any = None  # whose twins and addresses the instantiated graph holds
-    thread: int = field(default_factory=threading.get_ident)
-    pauses_gc: bool = False
-    lock: Any = field(default_factory=threading.RLock)
-
-    def restore(self, graph: Any) -> None:
-        """Puts the user's own builds back."""
-        with self.lock:
-            if self.traced_by is not None:
-                with self.device.current():
-                    self.set_to_stock()
-                    graph_nodes.update(executable_of(graph), self.clone)
-                self.traced_by = None
-                updated.discard(self)
-
-    def set_to_stock(self) -> None:
-        self.set_by = None
-        for launch in self.launches:
-            if launch.node is not None:
-                launch.node.set(launch.stock, _NO_FIELDS)
-
-    def drop_clone(self) -> None:
-        """A clone holds on to what its nodes use, such as NCCL's communicators."""
-        copy, self.clone = self.clone, 0
-        if copy:
-            graph_nodes.destroy(copy)
 
 
 class _Thread(threading.local):
@@ -81,13 +32,14 @@ class _Thread(threading.local):
 
 open: dict[int, FollowedGraph] = {}  # those being captured, by handle
 followed: "weakref.WeakKeyDictionary[Any, FollowedGraph]" = weakref.WeakKeyDictionary()  # by torch's graph
-updated: "weakref.WeakSet[FollowedGraph]" = weakref.WeakSet()  # those that hold twins now
 gate = threading.RLock()  # held while a capture begins
 _this_thread = _Thread()
 
 
-def executable_of(graph: Any) -> int:
-    return torch._C._CUDAGraph.raw_cuda_graph_exec(graph)
+def renew_all() -> None:
+    """Makes the graphs that were traced as fast as they were before."""
+    for graph, own in list(followed.items()):
+        own.renew(graph)
 
 
 @contextmanager
@@ -142,7 +94,7 @@ def find_node() -> None:
             for twin in filter(None, (twins.light, twins.bare, *twins.detailed)):  # now, and not during a replay
                 node.load(twin.kernel.adapter, twin.layouts[launch.kernel], own.device)
             launch.stock = node.load(twins.stock, None, own.device)
-            node.set(launch.stock, _NO_FIELDS)
+            node.set(launch.stock, NO_FIELDS)
         launch.node = node
     except Exception as error:  # the node keeps the light twin, which records nothing
         own.problem = str(error)
@@ -171,13 +123,28 @@ def ended(graph: Any) -> None:
             gc.enable()
 
 
-def give_up(graph: Any, problem: str) -> None:
+def give_up(graph: Any, problem: str, renew: bool = False) -> None:
     """From now on the graph's replays are only counted."""
     if (own := followed.get(graph)) is not None:
         with own.lock:
             own.problem = own.problem or problem
             own.restore(graph)
+            if renew:
+                own.renew(graph)
             own.drop_clone()
+
+
+def hand_over(graph: Any) -> None:
+    """An update from our clone would undo what the program does with its graph's handle."""
+    give_up(graph, "the program took its raw handle", renew=True)
+
+
+def instantiating(graph: Any) -> None:
+    """torch is about to do that, from a graph that holds the user's own builds."""
+    if (own := followed.get(graph)) is not None:
+        with own.lock:
+            own.restore(graph)
+            own.is_updated = False
 
 
 def leave_in_child() -> None:

@@ -93,6 +93,21 @@ def update(executable: int, graph: int) -> None:
         raise DeviceError(f"{error}, result {result[0]}") from None
 
 
+def flags_of(executable: int) -> ctypes.c_uint64:
+    _call("cuGraphExecGetFlags", c_void_p(executable), byref(flags := ctypes.c_uint64()))
+    return flags
+
+
+def instantiate(graph: int, flags: ctypes.c_uint64) -> int:
+    _call("cuGraphInstantiateWithFlags", byref(executable := c_void_p()), c_void_p(graph), flags)
+    return executable.value or 0
+
+
+def destroy_executable(executable: int) -> None:
+    """Its launches that are queued still run."""
+    _driver().cuGraphExecDestroy(c_void_p(executable))
+
+
 _functions: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # by adapter
 
 

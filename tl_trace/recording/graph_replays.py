@@ -20,8 +20,8 @@ from tl_trace.data.model import Array
 from tl_trace.data.notes import recording as notes
 from tl_trace.data.record_format import LaunchFields
 from tl_trace.devices import DeviceError
-from tl_trace.recording import graph_capture, graph_nodes
-from tl_trace.recording.graph_capture import FollowedGraph
+from tl_trace.recording import followed_graph, graph_capture
+from tl_trace.recording.followed_graph import FollowedGraph
 from tl_trace.recording.memory_budget import Kept
 from tl_trace.recording.session import Session
 from tl_trace.recording.traced_function import LIGHT
@@ -32,23 +32,22 @@ _MOST_RECORDED = 64  # launches of one replay
 _RECORDS_SECONDS = 0.001  # once a replay has been held up for so long, its other launches keep no records
 
 
-def replay(session: Session, graph: Any, original: Callable[[Any], Any]) -> Any:
+def replay(session: Session | None, graph: Any, original: Callable[[Any], Any]) -> Any:
+    """If the session closes meanwhile, the one around it takes the replay."""
     own = graph_capture.followed.get(graph)
-    if own is None:
-        session.notes[notes.GraphCapturedEarlier()] = None
-        return original(graph)
-    session.turn_sampling()
-    session.under_way.append(None)
-    try:
-        with own.lock:
-            if not session.closed:
-                return _replays_of(session, own).run(graph, original)
-            with suppress(DeviceError):
-                own.restore(graph)
-    finally:
-        session.under_way.pop()
-    taker = session.innermost_open
-    return replay(taker, graph, original) if taker and not taker.paused else original(graph)
+    while session and (session := session.innermost_open) and not session.paused:
+        if own is None:
+            session.notes[notes.GraphCapturedEarlier()] = None
+            break
+        session.turn_sampling()
+        session.under_way.append(None)
+        try:
+            with own.lock:
+                if not session.closed:
+                    return _replays_of(session, own).run(graph, original)
+        finally:
+            session.under_way.pop()
+    return own.replay_untraced(graph, original) if own else original(graph)
 
 
 def set_up_all(session: Session) -> None:
@@ -103,6 +102,7 @@ class _Replays:
         table = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 5)
         self._labels, self._first = table[:, :4], table[:, 4]  # the second is each node's place among `_kernels`
         self._has_run = False
+        self._may_renew = not session.is_window  # which takes milliseconds
 
     def _first_run(self) -> None:
         """Only now do the kernels get this graph's shapes, as many graphs never run."""
@@ -118,7 +118,7 @@ class _Replays:
         with self._session.lock:
             if not self._timers:
                 self._timers.extend(self._session.timers_of(self._own.device).lasting(len(self._nodes)))
-        self._own.set_by, self._routine = None, bytearray(len(self._nodes))
+        self._own.set_by, self._own.is_updated, self._routine = None, False, bytearray(len(self._nodes))
         if len(self._nodes) < len(self._own.launches):  # another session may have traced the others
             self._own.set_to_stock()
         for at in range(len(self._nodes)):
@@ -161,12 +161,16 @@ class _Replays:
     def _prepare(self, graph: Any, stream: int, before: list[int], kept: dict[int, Kept]) -> Any:
         """Sets the graph up for this replay, and gives its launches' labels."""
         session, own = self._session, self._own
+        own.streams.add(stream)
         labels = self._labels.copy()
         labels[:, 1] += np.array(before)[self._first]
         count, self._replays = self._replays, self._replays + 1
         sampled = self._offered < _FIRST_LAUNCHES or not count & count - 1
         sampled = sampled and not session.options.launches
         if own.traced_by is own.set_by is self and all(self._routine) and not sampled and self._pass_routine():
+            if self._may_renew:
+                self._may_renew = False
+                own.renew(graph)
             return labels
         with own.device.current():
             if own.set_by is not self:
@@ -174,9 +178,7 @@ class _Replays:
             self._set_nodes(labels, stream, sampled, kept)
             if not own.traced_by and _needs_instantiating(graph):
                 graph.instantiate()
-            graph_nodes.update(graph_capture.executable_of(graph), own.clone)
-        own.traced_by = self
-        graph_capture.updated.add(own)
+            own.update(graph, self)
         return labels
 
     def _pass_routine(self) -> bool:
@@ -242,6 +244,6 @@ def _size_of(shape: tuple[int, ...]) -> int:
 def _needs_instantiating(graph: Any) -> bool:
     """With keep_graph=True, torch does that at the first replay."""
     try:
-        return not graph_capture.executable_of(graph)
+        return not followed_graph.executable_of(graph)
     except RuntimeError:
         return True
