@@ -1,5 +1,6 @@
 """Graphs' counts, buffers and timers, with the CPU target's kernels in place of a graph's nodes."""
 
+import ctypes
 import gc
 import threading
 import weakref
@@ -113,6 +114,13 @@ def replayed(graph, times, **options):
     return trace
 
 
+def in_a_window(*graphs):
+    with recording(window := Session(Options()), whole_program=True):
+        graph_replays.set_up_all(window)
+        for graph in graphs:
+            graph_replays.replay(window, graph, Graph.replay)
+
+
 @pytest.mark.parametrize("nodes, replays", [(1, 3000), (17, 100), (600, 20)])
 def test_every_launch_is_counted_and_timed_and_the_kept_have_their_own_records(kernel, nodes, replays):
     graph = Graph(kernel, nodes)
@@ -184,6 +192,57 @@ def test_a_graph_that_runs_on_two_streams_keeps_its_executable(kernel, monkeypat
     assert graph.executable is first and graph.is_stock
 
 
+def test_a_graph_that_takes_a_second_stream_after_a_window_keeps_its_executable(kernel, monkeypatch):
+    with recording(paused := Session(Options(), paused=True), whole_program=True):
+        graph = Graph(kernel, 3)
+        first = graph.executable
+        in_a_window(graph)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: CPU.stream() + 1)
+        graph_replays.replay(paused, graph, Graph.replay)
+        graph_capture.renew_all()
+    assert graph.executable is first
+
+
+def test_graphs_left_for_want_of_time_are_renewed_after_a_window_in_which_they_did_not_run(kernel):
+    with recording(Session(Options(), paused=True), whole_program=True):
+        graphs, time_left = [Graph(kernel, 3) for _ in range(3)], iter([True])
+        in_a_window(*graphs)
+        graph_capture.renew_all(lambda: next(time_left, False))
+        assert [len(graph.executable.slowed) for graph in graphs] == [0, 3, 3]
+        in_a_window()
+        graph_capture.renew_all()
+        assert all(graph.is_stock and not graph.executable.slowed for graph in graphs)
+
+
+@pytest.mark.parametrize("owner, name", [(graph_nodes, "update"), (followed_graph, "exchange_executable")])
+@pytest.mark.parametrize("takes_effect", [False, True])
+def test_ctrl_c_leaves_a_graph_whole(kernel, monkeypatch, owner, name, takes_effect):
+    def interrupted(*args):
+        monkeypatch.setattr(owner, name, original)
+        if takes_effect:
+            original(*args)
+        raise KeyboardInterrupt
+
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, interrupted)
+    graph = Graph(kernel, 100)
+    with pytest.raises(KeyboardInterrupt):
+        replayed(graph, 16)
+    assert graph.is_stock and not graph.executable.is_destroyed
+
+
+def test_the_member_that_torch_replays_is_exchanged_though_a_stale_one_has_its_address(monkeypatch):
+    members = (ctypes.c_void_p * 4)(0x1000, 0x1000)
+    graph = complex(np.uint64(ctypes.addressof(members)).view(np.float64))  # it too has a word behind its head
+    monkeypatch.setattr(torch._C, "_CUDAGraph", torch._C.Graph)  # a class of pybind11's in every build
+    monkeypatch.setattr(followed_graph, "executable_of", lambda graph: members[1])
+    assert followed_graph.exchange_executable(graph, 0x2000) == 0x1000 and members[:2] == [0x1000, 0x2000]
+    monkeypatch.setattr(followed_graph, "executable_of", lambda graph: 0x1000)
+    with pytest.raises(DeviceError):
+        followed_graph.exchange_executable(graph, 0x3000)
+    assert members[:2] == [0x1000, 0x2000]
+
+
 def test_an_executable_outlives_the_replay_that_is_launching_it(kernel):
     def slow_launch(graph):
         launched = graph.executable
@@ -195,8 +254,7 @@ def test_an_executable_outlives_the_replay_that_is_launching_it(kernel):
     renewing = threading.Thread(target=graph_capture.renew_all)
     with recording(paused := Session(Options(), paused=True), whole_program=True):
         graph = Graph(kernel, 3)
-        with recording(window := Session(Options()), whole_program=True):
-            graph_replays.replay(window, graph, Graph.replay)
+        in_a_window(graph)
         launched = graph_replays.replay(paused, graph, slow_launch)
         renewing.join()
     assert launched.is_destroyed and graph.is_stock and not graph.executable.slowed

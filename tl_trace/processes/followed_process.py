@@ -201,15 +201,21 @@ class FollowedProcess:
             time.sleep(min(max(left, 0), POLL_SECONDS))
 
     def _follow_windows(self) -> None:
-        asked = self.folder.read("window", Window)
-        run_id = asked.destination.run_id if asked else ""
-        if (window := self._window) and (run_id != window.progress.run_id or time.monotonic() >= self._window_ends):
+        if (window := self._window) and (not self._is_asked(window) or time.monotonic() >= self._window_ends):
             self._window_ends = time.monotonic()
             window.stop_recording()
             self._close_window()
-            window.renew_graphs()
-        if asked and not self._window and run_id != self._window_progress.run_id:
+            window.renew_graphs(lambda: not (self._next_window() or self.folder.has_flag(ENDING)))
+        if not self._window and (asked := self._next_window()):
             self._open_window(asked)
+
+    def _is_asked(self, window: "SavedSession") -> bool:
+        asked = self.folder.read("window", Window)
+        return asked is not None and asked.destination.run_id == window.progress.run_id
+
+    def _next_window(self) -> Window | None:
+        asked = self.folder.read("window", Window)
+        return asked if asked and asked.destination.run_id != self._window_progress.run_id else None
 
     def _open_window(self, asked: Window) -> None:
         ends = asked.start + asked.seconds

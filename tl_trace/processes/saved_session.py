@@ -71,10 +71,10 @@ class SavedSession:
         if self.session.paused:
             graph_replays.set_up_all(self.session)
 
-    def renew_graphs(self) -> None:
+    def renew_graphs(self, has_time: Callable[[], bool]) -> None:
         """For a window that has been saved, as the program goes on."""
         with giving_way():
-            graph_capture.renew_all()
+            graph_capture.renew_all(has_time)
 
     def start_watching(self, on_hang: Callable[[TraceData], None]) -> None:
         """Starts what only a process that launches kernels needs."""

@@ -32,7 +32,7 @@ class CapturedLaunch:
 @dataclass(eq=False)
 class FollowedGraph:
     device: Any
-    stream: int  # the one that its capture began on
+    capture_stream: int  # the one that its capture began on
     handle: int
     launches: list[CapturedLaunch] = field(default_factory=list)
     clone: int = 0
@@ -40,16 +40,22 @@ class FollowedGraph:
     replays: dict[Any, Any] = field(default_factory=dict)  # how each open session traces them
     set_by: Any = None  # whose twins and addresses the clone holds
     traced_by: Any = None  # whose twins and addresses the instantiated graph holds
-    is_updated: bool = False  # the instantiated graph has been changed, to what the clone holds now
-    streams: set[int] = field(default_factory=set)  # of its traced replays
+    is_slowed: bool = False  # by an update, until it is renewed
+    streams: set[int] = field(default_factory=set)  # of its replays while traced or slowed
     untraced_replays: set[object] = field(default_factory=set)  # the calls that have not returned; they take no lock
     thread: int = field(default_factory=threading.get_ident)
     pauses_gc: bool = False
     lock: Any = field(default_factory=threading.RLock)
 
     def update(self, graph: Any, traced_by: Any) -> None:
-        graph_nodes.update(executable_of(graph), self.clone)
-        self.traced_by, self.is_updated = traced_by, True
+        """Ctrl-C may come before or after the driver's call, so from the start the graph counts as holding twins."""
+        before, self.traced_by = self.traced_by, traced_by or self.traced_by
+        try:
+            graph_nodes.update(executable_of(graph), self.clone)
+        except DeviceError:
+            self.traced_by = before
+            raise
+        self.traced_by, self.set_by, self.is_slowed = traced_by, traced_by, True
 
     def restore(self, graph: Any) -> None:
         """Puts the user's own builds back."""
@@ -59,41 +65,51 @@ class FollowedGraph:
                     self.set_to_stock()
                     self.update(graph, None)
 
-    def renew(self, graph: Any) -> None:
+    def renew(self, graph: Any, traced_by: Any = None) -> None:
         """Instantiates an updated graph anew, as a node whose kernel was ever changed stays about 0.25 µs slower.
 
         Replays go on meanwhile. If it fails, as for want of memory, the graph is still right. One that runs on several
         streams is left as it is: CUDA keeps its replays apart only while they are of one instantiated graph.
+        One that holds twins needs its lock held throughout.
         """
         with suppress(DeviceError), self.device.current():
             with self.lock:
-                if not self.is_updated or len(self.streams) > 1:
+                if not (self._may_renew(traced_by) and self.set_by is traced_by):
                     return
+                if traced_by is None:  # a window in which it did not run has left twins in the clone
+                    self.set_to_stock()
                 flags, copy = graph_nodes.flags_of(executable_of(graph)), graph_nodes.clone(self.clone)
             try:
                 spare = graph_nodes.instantiate(copy, flags)
             finally:
                 graph_nodes.destroy(copy)
-            try:
-                with self.lock:
-                    if self.is_updated:
-                        graph_nodes.update(spare, self.clone)
-                        spare, self.is_updated = exchange_executable(graph, spare), False
-                earlier = self.untraced_replays.copy()
-                while earlier & self.untraced_replays:
-                    time.sleep(0.001)
-            finally:
-                graph_nodes.destroy_executable(spare)
+            with self.lock, suppress(DeviceError):
+                if self._may_renew(traced_by):
+                    spare, self.is_slowed = exchange_executable(graph, spare), False
+            earlier = self.untraced_replays.copy()
+            while earlier & self.untraced_replays:
+                time.sleep(0.001)
+            graph_nodes.destroy_executable(spare)  # not after Ctrl-C, when it may be either
+
+    def _may_renew(self, traced_by: Any) -> bool:
+        return self.is_slowed and self.traced_by is traced_by and len(self.streams) < 2
+
+    def stream(self) -> int:
+        """The one that a replay goes to now."""
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
 
     def replay_untraced(self, graph: Any, original: Callable[[Any], Any]) -> Any:
         if self.traced_by is not None:
             with suppress(DeviceError):  # the replay itself will tell of a fault
                 self.restore(graph)
-        self.untraced_replays.add(call := object())
+        if self.is_slowed:
+            self.streams.add(self.stream())
+        call = object()
         try:
+            self.untraced_replays.add(call)
             return original(graph)
         finally:
-            self.untraced_replays.remove(call)
+            self.untraced_replays.discard(call)
 
     def set_to_stock(self) -> None:
         self.set_by = None
@@ -103,7 +119,7 @@ class FollowedGraph:
 
     def drop_clone(self) -> None:
         """A clone holds on to what its nodes use, such as NCCL's communicators."""
-        copy, self.clone, self.is_updated = self.clone, 0, False
+        copy, self.clone, self.is_slowed = self.clone, 0, False
         if copy:
             graph_nodes.destroy(copy)
 
@@ -120,7 +136,10 @@ def exchange_executable(graph: Any, new: int) -> int:
     """
     if type(torch._C._CUDAGraph).__name__ == "pybind11_type":
         own = ctypes.POINTER(_FIRST_MEMBERS).from_address(id(graph) + object.__basicsize__).contents
-        if (old := executable_of(graph)) in own:
-            own[own[:].index(old)] = new
-            return old
+        old = executable_of(graph)
+        for at in [at for at, member in enumerate(own) if member == old]:  # another may be stale, with that address
+            own[at] = new
+            if executable_of(graph) == new:
+                return old
+            own[at] = old
     raise DeviceError("this torch keeps its graphs in another way")

@@ -9,7 +9,7 @@ import gc
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,10 +36,11 @@ gate = threading.RLock()  # held while a capture begins
 _this_thread = _Thread()
 
 
-def renew_all() -> None:
-    """Makes the graphs that were traced as fast as they were before."""
+def renew_all(has_time: Callable[[], bool] = lambda: True) -> None:
+    """Makes the graphs that were traced as fast as they were before. The next call takes those that are left."""
     for graph, own in list(followed.items()):
-        own.renew(graph)
+        if own.is_slowed and has_time():
+            own.renew(graph)
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def add_node(
 ) -> bool:
     """Notes a launch that is about to be captured. False if its graph is none that we follow."""
     find_node()
-    known = [each for each in open.values() if each.stream == stream or each.problem]
+    known = [each for each in open.values() if each.capture_stream == stream or each.problem]
     own = known[0] if known else open.get(graph_nodes.capture_state(stream)[0]) if open else None
     if own is not None and all(shape[:3]):
         own.launches.append(launch := CapturedLaunch(compiled, kernel, shape))
@@ -106,7 +107,7 @@ def ending(graph: Any) -> None:
         return
     try:
         with own.device.current():
-            graph_nodes.join_ends(own.stream)
+            graph_nodes.join_ends(own.capture_stream)
             own.clone = graph_nodes.clone(own.handle)
             for launch in own.launches:
                 if launch.node is not None:
@@ -144,7 +145,7 @@ def instantiating(graph: Any) -> None:
     if (own := followed.get(graph)) is not None:
         with own.lock:
             own.restore(graph)
-            own.is_updated = False
+            own.is_slowed = False
 
 
 def leave_in_child() -> None:

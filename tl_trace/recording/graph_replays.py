@@ -14,7 +14,6 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
-import torch
 
 from tl_trace.data.model import Array
 from tl_trace.data.notes import recording as notes
@@ -118,7 +117,7 @@ class _Replays:
         with self._session.lock:
             if not self._timers:
                 self._timers.extend(self._session.timers_of(self._own.device).lasting(len(self._nodes)))
-        self._own.set_by, self._own.is_updated, self._routine = None, False, bytearray(len(self._nodes))
+        self._own.set_by, self._routine = None, bytearray(len(self._nodes))
         if len(self._nodes) < len(self._own.launches):  # another session may have traced the others
             self._own.set_to_stock()
         for at in range(len(self._nodes)):
@@ -127,7 +126,7 @@ class _Replays:
 
     def run(self, graph: Any, original: Callable[[Any], Any]) -> Any:
         session, own = self._session, self._own
-        stream, labels, kept = torch._C._cuda_getCurrentRawStream(own.device.index), None, dict[int, Kept]()
+        stream, labels, kept = own.stream(), None, dict[int, Kept]()
         with session.lock:
             if not self._has_run:
                 self._first_run()
@@ -170,11 +169,12 @@ class _Replays:
         if own.traced_by is own.set_by is self and all(self._routine) and not sampled and self._pass_routine():
             if self._may_renew:
                 self._may_renew = False
-                own.renew(graph)
+                own.renew(graph, self)
             return labels
         with own.device.current():
             if own.set_by is not self:
                 self.set_up()
+            own.set_by = None  # until the update, in case of Ctrl-C
             self._set_nodes(labels, stream, sampled, kept)
             if not own.traced_by and _needs_instantiating(graph):
                 graph.instantiate()
