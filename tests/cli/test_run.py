@@ -54,7 +54,7 @@ def test_a_pool_finishes_its_work_after_the_script_has_ended(tmp_path, words):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/__main__.py").write_text(
         "import concurrent.futures, sys, time\n"
-        "def task(): print(sys.argv, sys.path[0], flush=True)\n"
+        "def task(): print(sys.argv, sys.orig_argv, sys.path[0], flush=True)\n"
         "pool = concurrent.futures.ProcessPoolExecutor(1)\n"
         "pool.map(time.sleep, [0.1] * 3), pool.submit(task)\n"
     )

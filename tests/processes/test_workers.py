@@ -242,19 +242,30 @@ def test_the_functions_of_os_still_pickle_and_bind_to_nothing(tmp_path):
     assert int(count) >= 10 and rest == ["3", "True"]
 
 
-def test_a_program_that_starts_itself_again_is_reported(folder):
+@pytest.mark.parametrize("command", ["[sys.executable, *sys.argv]", "sys.orig_argv[:-1]", "own_command[:-1]"])
+def test_a_program_that_starts_itself_again_is_reported(folder, command):
     (folder / "job.py").write_text(
         "import os, sys\n"
         "if times := int(sys.argv.pop()):\n"
         "    import work; work.launch(times)\n"
         "if sys.argv[1:]:\n"
-        "    os.execv(sys.executable, [sys.executable, *sys.argv])\n"
+        "    own_command = open('/proc/self/cmdline').read().split('\\0')[:-1]\n"
+        f"    os.execv(sys.executable, {command})\n"
     )
     done = tl_trace_command(folder, "run", "job.py", "5", "2", TMPDIR=str(folder))
     assert done.returncode == 0 and "bump" in done.stdout and done.stderr.count("saved ") == 2, done.stderr
     done = tl_trace_command(folder, "run", "job.py", "0", "0", TMPDIR=str(folder))
     assert done.returncode == 2 and "EARLIER run" in done.stderr
     assert counts(folder / "job.tltrace") == [2, 5] and not list(folder.glob("tl_trace-run*"))
+
+
+def test_a_python_that_cannot_report_after_exec_is_no_missed_worker(folder):
+    (folder / "job.py").write_text(
+        "import os, sys, work\nwork.launch(2)\nos.execv(sys.executable, [sys.executable, '-S', '-c', 'pass'])\n"
+    )
+    done = tl_trace_command(folder, "run", "job.py", TMPDIR=str(folder))
+    assert "prints no report" in done.stderr and "not traced" not in done.stderr
+    assert done.returncode == 0 and counts(folder / "job.tltrace") == [2]
 
 
 def test_a_worker_that_starts_in_a_window_has_its_first_launch_in_it(folder):

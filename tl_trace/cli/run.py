@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
     if args.paused and args.output:
         raise OptionError("a paused run saves nothing; give -o to `tl-trace record`")
     script = script_runner.Script(words, is_module=args.module is not None)
+    if (earlier := RunSettings.inherited()) and earlier.first == identity():
+        return _status(script.run())  # it has started this very command again by `exec`, and that run goes on
     name = args.output or f"{script.name}.tltrace"
     destination = Destination.nowhere() if args.paused else Destination.of(name, launcher_rank())
     folder, report, refusals = RunFolder.create(), RunReport(), list[TraceError]()
@@ -74,7 +76,11 @@ def run(args: argparse.Namespace) -> int:
         lifetime.end()
     if refusals:
         raise refusals[0]
+    return _status(code) or report.exit_code
+
+
+def _status(code: int) -> int:
     if code == script_runner.INTERRUPTED:  # Python then dies of SIGINT, which tells a shell to stop too
         sys.excepthook = lambda *_: None  # its traceback has been printed
         raise KeyboardInterrupt
-    return code or report.exit_code
+    return code

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tl_trace.errors import FileError
+from tl_trace.processes.child_commands import split_options
 
 INTERRUPTED = -signal.SIGINT
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")  # their traces are named after the script
@@ -38,6 +39,7 @@ class Script:
     def run(self) -> int:
         """Gives the exit code, once all that Python does at its exit is done."""
         sys.argv[:] = self._words
+        sys.orig_argv[1:] = [*split_options(sys.orig_argv[1:])[0], *["-m"] * self._is_module, *self._words]
         code = self._exit_code(self._execute)
         interrupted = self._exit_code(threading._shutdown)  # type: ignore[attr-defined]  # waits for threads and pools
         atexit._run_exitfuncs()  # among them multiprocessing's, which waits for its processes

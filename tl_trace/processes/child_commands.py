@@ -106,7 +106,7 @@ def _command(given: Sequence[Any], executable: Any) -> Any:
     words = [*map(os.fsdecode, given)]
     path = os.fsdecode(executable) if executable and not isinstance(executable, int) else "".join(words[:1])
     if path == sys.executable or re.fullmatch(_PYTHON, os.path.basename(path)):
-        options, program = _split(words[1:])
+        options, program = split_options(words[1:])
         letters = "".join(re.split("[WX]", each)[0] for each in options if re.match(r"-\w", each))
         if not set(letters) & set("EIS") or "".join(program[:1]).startswith(_HERE + os.sep):
             return given
@@ -116,7 +116,7 @@ def _command(given: Sequence[Any], executable: Any) -> Any:
     return given
 
 
-def _split(words: list[str]) -> tuple[list[str], list[str]]:
+def split_options(words: list[str]) -> tuple[list[str], list[str]]:
     """Python's own options, and the program with its arguments, which starts with a path, "-", "-c" or "-m"."""
     options, rest = list[str](), iter(words)
     for word in rest:

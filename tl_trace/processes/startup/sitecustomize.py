@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 11)
@@ -15,11 +16,15 @@ _SETTINGS = os.environ.get("TL_TRACE_RUN")
 _at_exit: "list" = []
 
 
-def _start(module: str, function: str) -> None:
+def _start(module: str, function: str, on_error: "Callable[[str], None]") -> None:
     try:
         getattr(importlib.import_module(f"tl_trace.processes.{module}"), function)(_at_exit)
     except Exception as error:  # such as a Python that lacks pyarrow
-        _tell_missed(repr(error))
+        on_error(repr(error))
+
+
+def _tell_unreported(why: str) -> None:
+    sys.stderr.write(f"tl-trace: this Python prints no report, so use `tl-trace report` for what was saved: {why}\n")
 
 
 def _tell_missed(why: str) -> None:
@@ -51,10 +56,10 @@ if _SETTINGS and sys.version_info >= _OLDEST_PYTHON:
     _commands = importlib.import_module("tl_trace.processes.child_commands")
     _commands.pass_on(_SETTINGS)
     _hook = importlib.import_module("tl_trace.patches.import_hook")
-    _hook.after_import("tilelang", lambda: _start("lifetime", "follow_worker"))
+    _hook.after_import("tilelang", lambda: _start("lifetime", "follow_worker", _tell_missed))
     atexit.register(lambda: [end() for end in _at_exit])  # now, so that it runs after all of the program's
     if f'"{_commands.identity()}"' in _SETTINGS:
-        _start("after_exec", "report_at_exit")
+        _start("after_exec", "report_at_exit", _tell_unreported)
 elif _SETTINGS:
     sys.meta_path.insert(0, _OldPython())
 if __name__ == "sitecustomize":
