@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tl_trace.data.launch_times import cost_of, times_of
+from tl_trace.data.launch_times import cost_of, is_sure, times_of
 from tl_trace.data.model import DURATIONS, Columns, Kernel, Run, TraceData, Twin
 from tl_trace.decoding.twin_costs import with_durations
 from tl_trace.recording.duration_log import DurationLog
+from tl_trace.recording.twin_schedule import TwinSchedule
 
 DETAILED_AT = [0, 3, 7, 12, 17, 81, 146]
 WORK = {
@@ -102,3 +103,55 @@ def test_a_long_undisturbed_launch_tells_what_a_twin_costs_another(costs):
     table = durations(np.full(200, 1000.0), [0.06], [DETAILED_AT])
     table["total_ns"][[DETAILED_AT[2], 100]] = 50_000_000 * costs - 200, 50_000_000
     assert times_of(measured(table, "light", "detailed"), 0).total_ns == pytest.approx(100_200_000, rel=1e-3)
+
+
+def scheduled(work, cost, by_shape=False):
+    """The detailed twin and the times of launches of so many µs, each on the twin that a capture would choose."""
+    schedule, work = TwinSchedule([None], False), 1000 * np.array(work)
+    twins = [schedule.choose(*(int(ns), int(ns).bit_length()) * by_shape) for ns in work]
+    table = durations(work, [cost], [np.flatnonzero(twins)], np.unique(work, return_inverse=True)[1] * by_shape)
+    table["total_ns"][0] /= 3
+    data = measured(table, "light", "detailed")
+    return data.kernels[0].twins[1], times_of(data, 0)
+
+
+@pytest.mark.parametrize("sizes", [range(10, 40), range(100, 150), range(60, 10, -2), range(200, 10, -1)])
+@pytest.mark.parametrize("cost", [0.0, 0.3])
+def test_shapes_that_grow_or_shrink_are_no_cost(sizes, cost):
+    twin, times = scheduled(sizes, cost, by_shape=True)
+    assert twin.cost == pytest.approx(cost, abs=0.04)  # neighbours differ by up to 8%
+    over = times.median_ns / np.median(sizes) / 1000 - 1, times.total_ns / sum(sizes) / 1000 - 1
+    assert -0.02 < over[0] < 0.02 + cost * times.median_is_bound
+    assert -0.01 < over[1] < 0.01 + cost * times.bounded_share
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        [200, 200, 200, 900] * 2,
+        [200, 600, 200, 600, 200],
+        [900, 200, 300] * 2,
+        [900, 200, 200] * 2,
+        np.random.default_rng(4).integers(100, 900, 100),
+    ],
+)
+def test_a_cost_that_may_be_other_work_is_not_taken_off(work):
+    twin, times = scheduled(work, 0.0)
+    assert twin.cost is not None and not is_sure(twin.cost, twin.cost_error)
+    assert times.total_ns == pytest.approx(1000 * sum(work), rel=0.01) and times.bounded_share > 0.02
+
+
+@pytest.mark.parametrize("shapes, is_bound", [(10, True), (30, False)])
+def test_a_median_among_detailed_launches_of_unknown_cost_is_an_upper_bound(shapes, is_bound):
+    times = scheduled(range(20, 20 + shapes), 0.3, by_shape=True)[1]
+    assert times.median_is_bound == is_bound and not times.upper_bound
+
+
+@pytest.mark.parametrize("chosen", [range(4200, 4203), range(20_000, 20_010), [0, 9000, 9001]])
+def test_a_twin_that_first_runs_late_is_compared_with_its_neighbours(chosen):
+    work = 1e5 + 5 * np.arange(30_000)
+    table, log = durations(work, [0.2], [chosen]), DurationLog()
+    for first in range(0, len(work), 100):
+        log.add(*(table[name][first : first + 100] for name in ("index", "twin", "shape", "total_ns")))
+        log.table()
+    assert cost_of(log.table(), 1, 0)[0] == pytest.approx(0.2, abs=0.01) and len(log.table()) < 6000

@@ -17,7 +17,7 @@ from tl_trace.analysis.kernel_analysis import Analysis, Request, analysis_of, la
 from tl_trace.analysis.peaks import Unit
 from tl_trace.analysis.range_times import median
 from tl_trace.analysis.sample_shares import SampledKernel, shares_of
-from tl_trace.analysis.twin_costs import COSTLY, TwinUse, costly_markers, measured_cost, uses_of
+from tl_trace.analysis.twin_costs import COSTLY, TwinUse, costly_markers, uses_of
 from tl_trace.analysis.whole_launches import WholeLaunches, rows_between
 from tl_trace.data.formatting import percent, quoted
 from tl_trace.data.launch_times import LaunchTimes, times_of
@@ -65,7 +65,7 @@ class KernelReport:
     total_ns: float | None
     total_interval_ns: tuple[float, float] | None  # 95%, where some launches were not timed
     estimated: bool  # whether some launches were not timed, or only by some of their blocks
-    upper_bound: bool  # no launch was undisturbed, so the times hold what tracing costs
+    upper_bound: bool  # too few launches were undisturbed, so the times hold what tracing costs
     total_upper_bound: bool  # the total holds a cost of tracing that could not be taken off
     share: float | None  # of the time of all TileLang kernels that were timed
     gpu_share: float | None  # with the host's timeline: of the time of all kernels, torch's too
@@ -211,12 +211,12 @@ def _overview(used: WholeLaunches, index: int, rows: Array, one_launch: bool) ->
         max(kernel.launch_count, len(rows)),
         times.median_ns,
         times.total_ns,
-        times.upper_bound,
+        times.median_is_bound,
     )
     if one_launch:
-        cost = measured_cost(data, index, int(launches["twin"][0])) if len(rows) else 0
-        usual = total = float(launches["duration_ns"][0]) / (1 + max(0, cost or 0)) if len(rows) else None
-        count, upper_bound = 1, cost is None
+        twin = uses_of(data, index)[int(launches["twin"][0])] if len(rows) else None
+        usual = total = float(launches["duration_ns"][0]) / (1 + max(0, twin.sure_cost)) if twin else None
+        count, upper_bound = 1, twin is not None and not twin.is_sure
     by_some_blocks = not len(data.durations) and (launches["traced_blocks"] < launches["blocks"]).any()
     notes = (*_tracing_notes(used, index), *kernel.notes)
     return KernelReport(
@@ -270,5 +270,5 @@ def _records(notes: Iterable[Note]) -> tuple[NoteRecord, ...]:
 def _tracing_notes(used: WholeLaunches, index: int) -> list[Note]:
     if not used.twins(index):
         return []
-    cost, markers = measured_cost(used.data, index, int(used.twin[index])) or 0, costly_markers(used, index)
+    cost, markers = uses_of(used.data, index)[int(used.twin[index])].sure_cost, costly_markers(used, index)
     return [TracingDistorts(cost / (1 + cost))] * (cost >= 2 * COSTLY) + ([MarkersCost(*markers)] if markers else [])

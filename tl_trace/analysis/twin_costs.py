@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tl_trace.analysis.whole_launches import WholeLaunches
+from tl_trace.data.launch_times import DEAREST, is_sure, sure_cost
 from tl_trace.data.model import MOMENTS, Detail, TraceData, Twin
 from tl_trace.data.user_tables import twin_names
 
 COSTLY = 0.05  # a twin that adds more is said to disturb its kernel
 # What a twin is taken to add where too few launches ran to measure it: the most seen on real kernels from one whose
 # machine code is as good as the user's own, and from one that spills more or holds fewer blocks on an SM.
-ASSUMED, ASSUMED_IF_HARMED = 0.15, 1.0
+ASSUMED, ASSUMED_IF_HARMED = 0.15, DEAREST
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,18 @@ class TwinUse:
     cost: float | None  # over the undisturbed time; 0 for the twin that gives that time
     cost_error: float | None
     given_up: tuple[str, ...]
+
+    @property
+    def is_sure(self) -> bool:
+        return is_sure(self.cost, self.cost_error)
+
+    @property
+    def sure_cost(self) -> float:
+        return sure_cost(self.cost, self.cost_error)
+
+    def cost_text(self, digits: int = 1) -> str:
+        """With twice its error, where it is not sure."""
+        return f"{self.cost:+z.{digits}%}" if self.is_sure else f"{self.cost:+z.0%} ± {2 * (self.cost_error or 0):.0%}"
 
 
 def twins_of(data: TraceData, index: int) -> tuple[Twin, ...]:

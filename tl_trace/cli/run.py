@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("a paused run saves nothing; give -o to `tl-trace record`")
     script = script_runner.Script(words, is_module=args.module is not None)
     if (earlier := RunSettings.inherited()) and earlier.first == identity():
-        return _status(script.run())  # it has started this very command again by `exec`, and that run goes on
+        say("the program has started `run` again by exec; the first run goes on, with its own output and options")
+        return _status(script.run())
     name = args.output or f"{script.name}.tltrace"
     destination = Destination.nowhere() if args.paused else Destination.of(name, launcher_rank())
     folder, report, refusals = RunFolder.create(), RunReport(), list[TraceError]()

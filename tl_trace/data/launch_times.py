@@ -7,6 +7,11 @@ import numpy as np
 from tl_trace.data.model import Array, Columns, TraceData
 
 COSTLY = 0.05  # a twin that changes the time by more gives way to a gentler one
+DEAREST = 1.0  # the most that automatic ranges were seen to add to a real kernel
+SINGLE_LAUNCHES = 4096  # the first of a kernel, which keep a row each
+AROUND = 256  # so do these on each side of a twin's first two launches, to measure its cost by
+_FEW = 3  # launches of a twin, which may all have met other work than the rest
+_FEWEST_STEADY = 6  # among fewer, an odd launch may as well have done other work as been held up
 _SLIGHT_NS = 300  # which no twin gives way for
 _LONGEST_PERIOD = 128  # launches after which a program may repeat its work
 _STEADY = 0.005  # where neighbours predict each other so well, there is no period to look for
@@ -30,16 +35,26 @@ class LaunchTimes:
     upper_bound: bool  # no launch was undisturbed, so `ns` holds an unknown cost
     untimed: int  # launches that were counted and have no entry; a trace of format 1 may have many
     bounded_share: float = 0.0  # of the total: the launches whose twin's cost is unknown, and still in them
+    least_ns: Array | None = None  # each launch's, if those costs are as high as they may be
 
     @property
     def median_ns(self) -> float | None:
         """Of the undisturbed launches, and of the others where their shape had none."""
+        return self._median(self.ns)
+
+    @property
+    def median_is_bound(self) -> bool:
+        """Whether it may hold over 2% of tracing's cost."""
+        least = self._median(self.ns if self.least_ns is None else self.least_ns)
+        return self.upper_bound or (least or 0) < 0.98 * (self.median_ns or 0)
+
+    def _median(self, ns: Array) -> float | None:
         used = self.undisturbed | ~np.isin(self.shape, self.shape[self.undisturbed])
         if not used.any():
             return None
-        order = np.argsort(self.ns[used])
+        order = np.argsort(ns[used])
         ends = np.cumsum(self.count[used][order])
-        return float(self.ns[used][order][np.searchsorted(ends, [(ends[-1] + 1) // 2, ends[-1] // 2 + 1])].mean())
+        return float(ns[used][order][np.searchsorted(ends, [(ends[-1] + 1) // 2, ends[-1] // 2 + 1])].mean())
 
     @property
     def total_ns(self) -> float | None:
@@ -53,10 +68,13 @@ def times_of(data: TraceData, kernel: int) -> LaunchTimes:
     timing = described.timing_twin
     if not described.twins:
         timing = 0 if (described.detail or data.run.detail) == "markers" else None
-    costs = np.array([twin.cost or 0 for twin in described.twins] or [0.0])
-    undisturbed = rows["twin"] == (-1 if timing is None else timing)
-    ns, known = _without_costs(rows["total_ns"] / rows["count"], costs[rows["twin"]], undisturbed)
-    known &= np.array([twin.cost is not None for twin in described.twins] or [False])[rows["twin"]]
+    costs = [(twin.cost, twin.cost_error) for twin in described.twins] or [(None, None)]
+    sure, taken, most = (
+        np.array([each(*cost) for cost in costs])[rows["twin"]] for each in (is_sure, sure_cost, _highest_cost)
+    )
+    undisturbed, measured = rows["twin"] == (-1 if timing is None else timing), rows["total_ns"] / rows["count"]
+    ns, alike = _without_costs(measured, taken, undisturbed)
+    known = undisturbed | sure & alike
     return LaunchTimes(
         ns,
         rows["count"],
@@ -65,8 +83,23 @@ def times_of(data: TraceData, kernel: int) -> LaunchTimes:
         undisturbed,
         bool(len(rows)) and not undisturbed.any(),
         max(described.launch_count - int(rows["count"].sum()), 0),
-        float((ns * rows["count"])[~(known | undisturbed)].sum() / max(ns @ rows["count"], 1)),
+        float((ns * rows["count"])[~known].sum() / max(ns @ rows["count"], 1)),
+        np.where(known, ns, np.minimum(ns, measured / (1 + most))),
     )
+
+
+def is_sure(cost: float | None, error: float | None) -> bool:
+    """Whether a cost was measured well enough to be taken off, or to be given without its error."""
+    return cost is not None and 2 * (error or 0) <= max(2 * COSTLY, abs(cost) / 2)
+
+
+def sure_cost(cost: float | None, error: float | None) -> float:
+    """All of one that is sure, and the least that any other may be."""
+    return cost or 0 if is_sure(cost, error) else max((cost or 0) - 2 * (error or 0), 0)
+
+
+def _highest_cost(cost: float | None, error: float | None) -> float:
+    return DEAREST if cost is None else max(cost + 2 * (error or 0), 0)
 
 
 def _without_costs(ns: Array, cost: Array, undisturbed: Array) -> tuple[Array, Array]:
@@ -87,32 +120,44 @@ def _without_costs(ns: Array, cost: Array, undisturbed: Array) -> tuple[Array, A
     return np.where(alike, expected, np.where(between, others[above], least_off)), alike | between
 
 
-def cost_of(durations: Columns, twin: int, reference: int) -> tuple[float, float | None] | None:
+def cost_of(
+    durations: Columns, twin: int, reference: int, believable: float = np.inf
+) -> tuple[float, float | None] | None:
     """How much longer a twin takes than the reference twin, as a fraction, and the standard error of that.
 
     Launches of one shape may do unequal work. So each is compared with the reference's launches that lie a whole
-    number of the program's periods away, and the error is how well those predict each other.
+    number of the program's periods away, and the error is how well those predict each other. A cost above `believable`
+    needs several launches to be sure.
     """
-    rows = durations.take((durations["count"] == 1) & (durations["total_ns"] > 0))
-    own, theirs = (np.flatnonzero(rows["twin"] == each) for each in (twin, reference))
+    index = durations["index"]
+    second = np.sort(index[durations["twin"] == twin])[:2].max(initial=0)
+    unbroken = (index < SINGLE_LAUNCHES) * (second < SINGLE_LAUNCHES) | (np.abs(index - second) <= AROUND)
+    rows = durations.take(unbroken & (durations["count"] == 1) & (durations["total_ns"] > 0))
+    all_own, theirs = (np.flatnonzero(rows["twin"] == each) for each in (twin, reference))
     # A twin's first launch finds its code cold, and the kernel's first its data too.
-    own, theirs = (side[1:] if len(side) > 1 else side[rows["index"][side] > 0] for side in (own, theirs))
-    ratios, misses = list[float](), list[float]()
+    own, theirs = (side[1:] if len(side) > 1 else side[rows["index"][side] > 0] for side in (all_own, theirs))
     shapes = np.intersect1d(rows["shape"][own], rows["shape"][theirs])[:_MOST_SHAPES]
-    # Where no shape comes twice, as when a sequence grows, neighbours are all there is to go by.
-    for alike in [np.flatnonzero(rows["shape"] == shape) for shape in shapes] or [np.arange(len(rows))] * (
-        len(theirs) > 3
-    ):
-        known, asked = (np.flatnonzero(np.isin(alike, side)) for side in (theirs, own))
+    groups = [np.flatnonzero(rows["shape"] == shape) for shape in shapes]
+    if not groups:  # no shape comes twice, as when a sequence grows, so neighbours are all there is to go by
+        groups, all_own = [np.arange(len(rows))], all_own[np.isin(all_own - 1, theirs) & np.isin(all_own + 1, theirs)]
+        own = all_own
+    ratios, misses, lowest = list[float](), list[float](), np.inf
+    for alike in groups:
+        known, asked = (np.flatnonzero(np.isin(alike, side)) for side in (theirs, all_own))
         if len(known) and len(asked):
             logs = np.log(rows["total_ns"][alike])
             expected, missed = _expected(logs, known, asked)
-            ratios += (logs[asked] - expected).tolist()
+            ratios += (logs[asked] - expected)[np.isin(alike[asked], own)].tolist()
             misses += missed.tolist()
+            lowest = min(lowest, np.exp(logs[asked] - expected).min())
     if not ratios:
         return None
-    cost = float(np.exp(np.median(ratios)))
-    return cost - 1, cost * _SPREAD * float(np.median(np.abs(misses))) / len(ratios) ** 0.5 if misses else None
+    ratio = float(np.exp(np.median(ratios)))
+    errors = [ratio * _SPREAD * float(np.median(np.abs(misses))) / len(ratios) ** 0.5] if misses else []
+    if len(ratios) <= _FEW:
+        errors += [float(ratio - lowest) / 2] * bool(ratio > (1 + _HELD_UP) * lowest)  # a cold launch is only slower
+        errors += [(ratio - 1) / 2] * (len(ratios) < _FEW and ratio - 1 > believable)
+    return ratio - 1, max(errors, default=None)
 
 
 def distortion(cost: float, ns: float) -> float:
@@ -146,5 +191,5 @@ def _expected(values: Array, known: Array, asked: Array) -> tuple[Array, Array]:
     if np.median(np.abs(off)) < 2 * _STEADY:  # the work is steady, so neighbours far from it were held up by something
         nearer = np.abs(values[asked] - usual) < np.abs(values[asked] - expected)
         expected = np.where(nearer & (np.abs(expected - usual) > _HELD_UP), usual, expected)
-        missed = missed[np.abs(missed) <= _HELD_UP]
+        missed = missed[np.abs(missed) <= _HELD_UP] if len(known) >= _FEWEST_STEADY else missed
     return expected, missed if len(known) > 1 else missed[:0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tl_trace.data.launch_times import COSTLY, cost_of, distortion
+from tl_trace.data.launch_times import COSTLY, DEAREST, cost_of, distortion
 from tl_trace.data.model import Columns, Kernel, TraceData, path_of
 
 _MARKERS_MATTER = 0.01  # where they cost more, and that is sure, the bare twin gives the time
@@ -37,7 +37,8 @@ def _with_costs(data: TraceData, index: int, sites: list[int]) -> Kernel:
         timing = bare if markers[0] > max(_MARKERS_MATTER, 3 * (markers[1] or 0)) else light
     twins = list(kernel.twins)
     for number in range(len(twins)) if timing is not None else ():
-        if number != timing and (cost := cost_of(durations, number, timing or 0)):
+        believable = np.inf if number in (light, bare) else DEAREST  # markers can cost anything
+        if number != timing and (cost := cost_of(durations, number, timing or 0, believable)):
             twins[number] = replace(twins[number], cost=cost[0], cost_error=cost[1])
     kernel = replace(kernel, twins=tuple(twins), timing_twin=timing)
     shares = _shares_twin(data, index, kernel, sites)

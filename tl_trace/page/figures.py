@@ -137,7 +137,7 @@ class KernelFigures:
 
     def _label(self, blocks: Blocks) -> str:
         twin, data = self.report.twins[blocks.twin], blocks.data
-        cost = "cost not measured" if twin.cost is None else f"{twin.cost:+z.1%}"
+        cost = "cost not measured" if twin.cost is None else twin.cost_text()
         cost = "undisturbed" if blocks.twin == timing_twin(data, blocks.kernel) else cost
         return f"launch {data.launches['launch'][blocks.launch]}, {twin.name} twin ({cost})"
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tl_trace.data.launch_times import AROUND, SINGLE_LAUNCHES
 from tl_trace.data.model import DURATIONS, Array, Columns, starts_of_runs
 
-SINGLE_LAUNCHES = 4096  # the first of a kernel, which keep a row each
-_BIN = 0.005  # later launches share a row if their durations are this close
+_BIN = 0.005  # other launches share a row if their durations are this close
 
 
 class DurationLog:
@@ -31,7 +31,12 @@ class DurationLog:
             return
         rows, self._new, self._pending = np.concatenate([self._rows, *self._new]), [], 0
         index, twin, shape, count, total = rows.T
-        bins = np.where(index < SINGLE_LAUNCHES, -1 - index, np.log1p(total / count) // _BIN)
+        single = (index < SINGLE_LAUNCHES) | (index >= index.max(initial=0) - AROUND)  # a new twin may come next
+        for each in np.flatnonzero(np.bincount(twin)):
+            own = index[twin == each]
+            for first in np.partition(own, min(len(own) - 1, 1))[:2]:
+                single |= np.abs(index - first) <= AROUND
+        bins = np.where(single & (count == 1), -1 - index, np.log1p(total / count) // _BIN)
         order = np.lexsort((index, bins, shape, twin))
         first = starts_of_runs(twin[order], shape[order], bins[order])
         rows = np.column_stack([rows[order[first], :3], np.add.reduceat(rows[order, 3:], first)])

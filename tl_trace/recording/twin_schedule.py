@@ -39,7 +39,7 @@ class TwinSchedule:
         self._shapes: dict[Hashable, _Shape] = {}
         self._sizes: set[int] = set()
         self._runs = Counter[tuple[Hashable, int]]()
-        self._rare = _Shape(due=_LEAST_GAP)  # stands for the shapes that come once
+        self._rare = _Shape(1, _TRIALS[1])  # stands for the shapes that come once; its trials have light neighbours
 
     def choose(self, key: Hashable = None, size: int = 0) -> int:
         """The twin for the next launch of a shape. `size` is the same for shapes that are roughly alike."""

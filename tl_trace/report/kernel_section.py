@@ -122,7 +122,7 @@ class KernelOutline:
         shown = self.analysis.basis.twin, self.analysis.verdict.twin, kernel.twins and kernel.twins[0].name
         for twin in (each for each in kernel.twins if full or each.name in shown):
             if twin.launches and twin.cost:
-                facts += [f"{twin.name} twin {twin.cost:+z.1%}"]
+                facts += [f"{twin.name} twin {twin.cost_text()}"]
             elif twin.launches and twin.cost is None and kernel.slowdown is None and self.analysis.gpu:
                 facts += [f"{twin.name} twin's cost not measured (too few launches)"]
         if kernel.slowdown is not None and not any(twin.cost for twin in kernel.twins):
@@ -169,8 +169,8 @@ class KernelOutline:
                 if drawn.iterations
                 else "whole"
             )
-            cost = next(twin.cost for twin in self.kernel.twins if twin.name == drawn.twin)
-            twin = f", {drawn.twin} twin ({cost:+z.0%})" if cost and cost >= COSTLY else ""
+            use = next(twin for twin in self.kernel.twins if twin.name == drawn.twin)
+            twin = f", {drawn.twin} twin ({use.cost_text(0)})" if use.cost and use.cost >= COSTLY else ""
             yield Heading(
                 "Timeline", 3, f"block {drawn.block} of launch {drawn.launch}{twin}, {stretch}; dots are waits"
             )

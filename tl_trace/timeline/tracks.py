@@ -23,7 +23,8 @@ import pyarrow.compute as pc
 
 from tl_trace.data import dependencies, user_tables
 from tl_trace.data.formatting import printable
-from tl_trace.data.model import MOMENTS, Array, TraceData, path_of
+from tl_trace.data.launch_times import is_sure
+from tl_trace.data.model import MOMENTS, Array, Kernel, TraceData, path_of
 from tl_trace.timeline.interval_packing import crossing, event_order, lexsort, subrows
 from tl_trace.timeline.selection import CHUNK_SPANS, ExportSelection, grouped
 from tl_trace.timeline.time_axis import extent
@@ -144,9 +145,7 @@ class TrackLayout:
             source=_texts([_source(k.file, k.line) for k in kernels], kernel),
             notes=_texts([printable(" ".join(map(str, k.notes))) for k in kernels], kernel),
             twin=self._twins.take(self._selection.launches),
-            twin_cost=pa.array(
-                [kernels[k].twins[t].cost if kernels[k].twins else None for k, t in twins], pa.float64()
-            ),
+            twin_cost=pa.array([_cost_if_sure(kernels[k], t) for k, t in twins], pa.float64()),
             **{name: pa.array(launches[name]) for name in names},
         )
 
@@ -298,3 +297,8 @@ def _distinct(*columns: Array) -> tuple[list[tuple[int, ...]], Array]:
     keys, places = np.unique(hashed.dictionary.to_numpy(), return_inverse=True)
     rows = zip(*(column.tolist() for column in np.unravel_index(keys, shape)), strict=True)
     return list(rows), places.take(hashed.indices.to_numpy())
+
+
+def _cost_if_sure(kernel: Kernel, twin: int) -> float | None:
+    own = kernel.twins[twin] if kernel.twins else None
+    return own.cost if own and is_sure(own.cost, own.cost_error) else None
