@@ -132,6 +132,7 @@ def test_shapes_that_grow_or_shrink_are_no_cost(sizes, cost):
         [200, 600, 200, 600, 200],
         [900, 200, 300] * 2,
         [900, 200, 200] * 2,
+        [200, 900, 900] * 2,
         np.random.default_rng(4).integers(100, 900, 100),
     ],
 )

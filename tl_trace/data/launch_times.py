@@ -90,7 +90,7 @@ def times_of(data: TraceData, kernel: int) -> LaunchTimes:
 
 def is_sure(cost: float | None, error: float | None) -> bool:
     """Whether a cost was measured well enough to be taken off, or to be given without its error."""
-    return cost is not None and 2 * (error or 0) <= max(2 * COSTLY, abs(cost) / 2)
+    return cost is not None and 2 * (error or 0) <= max(2 * COSTLY, abs(cost) / 2) * min(1 + cost, 1)
 
 
 def sure_cost(cost: float | None, error: float | None) -> float:
@@ -126,8 +126,8 @@ def cost_of(
     """How much longer a twin takes than the reference twin, as a fraction, and the standard error of that.
 
     Launches of one shape may do unequal work. So each is compared with the reference's launches that lie a whole
-    number of the program's periods away, and the error is how well those predict each other. A cost above `believable`
-    needs several launches to be sure.
+    number of the program's periods away, and the error is how well those predict each other. A cost beyond
+    `believable`, either way, needs several launches to be sure.
     """
     index = durations["index"]
     second = np.sort(index[durations["twin"] == twin])[:2].max(initial=0)
@@ -156,7 +156,7 @@ def cost_of(
     errors = [ratio * _SPREAD * float(np.median(np.abs(misses))) / len(ratios) ** 0.5] if misses else []
     if len(ratios) <= _FEW:
         errors += [float(ratio - lowest) / 2] * bool(ratio > (1 + _HELD_UP) * lowest)  # a cold launch is only slower
-        errors += [(ratio - 1) / 2] * (len(ratios) < _FEW and ratio - 1 > believable)
+        errors += [abs(ratio - 1) / 2] * (len(ratios) < _FEW and max(ratio, 1 / ratio) - 1 > believable)
     return ratio - 1, max(errors, default=None)
 
 
