@@ -2,9 +2,6 @@
 
 Several processes hold the model of examples/server.py, half of them under `tl-trace run --paused`. They take turns in
 shuffled order on one core, so that all meet the same clocks. A hold-up is the time on the host of one replay or launch.
-
-Where its code lies in the GPU's memory moves a graph of short kernels by up to 1%, and is the same each time that a
-program runs. So the Nth process of each kind first loads N unrelated kernels.
 """
 
 import argparse
@@ -23,7 +20,7 @@ from subprocess import PIPE
 import numpy as np
 
 
-def serve(graphs, layers, unrelated):
+def serve(graphs, layers):
     import psutil
     import tilelang
     import torch
@@ -31,8 +28,6 @@ def serve(graphs, layers, unrelated):
     from examples.gemm import gemm
     from examples.server import Model
 
-    for operation in (torch.sin, torch.cos, torch.tan, torch.exp, torch.log, torch.erf, torch.tanh)[:unrelated]:
-        operation(torch.ones(8, device="cuda"))
     batches = range(8, 8 * graphs + 1, 8)
     model = Model("cuda", layers, batches)
     state, product = model.state[:64], model.product[:64]
@@ -176,18 +171,18 @@ def main():
     parser.add_argument("--seconds", type=float, default=5, help="of a window")
     parser.add_argument("--windows", type=int, default=3)
     parser.add_argument("--loads", nargs="+", default=["graphs", "eager", "gemm"], help="under which to record")
-    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.serve is not None:
-        return serve(args.graphs, args.layers, args.serve)
+    if args.serve:
+        return serve(args.graphs, args.layers)
     with ExitStack() as stack:
 
-        def start(number, *words):
-            command = [sys.executable, *words, "-m", "benchmarks.server", f"--serve={number}", *sys.argv[1:]]
+        def start(*words):
+            command = [sys.executable, *words, "-m", "benchmarks.server", "--serve", *sys.argv[1:]]
             return stack.enter_context(subprocess.Popen(command, text=True, stdin=PIPE, stdout=PIPE))
 
-        plain = [start(number) for number in range(args.processes)]
-        paused = [start(number, "-m", "tl_trace", "run", "--paused") for number in range(args.processes)]
+        plain = [start() for _ in range(args.processes)]
+        paused = [start("-m", "tl_trace", "run", "--paused") for _ in range(args.processes)]
         for server in (*plain, *paused):
             ask(server)
         if args.rounds:

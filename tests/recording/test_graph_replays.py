@@ -211,7 +211,7 @@ def test_graphs_left_for_want_of_time_are_renewed_after_a_window_in_which_they_d
         assert [len(graph.executable.slowed) for graph in graphs] == [0, 3, 3]
         in_a_window()
         graph_capture.renew_all()
-        assert all(graph.is_stock and not graph.executable.slowed for graph in graphs)
+        assert all(graph.is_stock and not graph.executable.slowed for graph in graphs) and not followed_graph.slowed
 
 
 @pytest.mark.parametrize("owner, name", [(graph_nodes, "update"), (followed_graph, "exchange_executable")])

@@ -26,6 +26,7 @@ from tl_trace.errors import TraceError
 from tl_trace.patches.attributes import patched
 from tl_trace.recording import graph_capture, graph_replays
 from tl_trace.recording.acquire import this_thread
+from tl_trace.recording.followed_graph import slowed
 from tl_trace.recording.session import Session
 from tl_trace.twins import compiled_kernels
 from tl_trace.twins.compiled_kernels import CompiledFunction
@@ -274,6 +275,8 @@ def _after(first: Callable[[Any], None], original: Any) -> Any:
 
 def _replay(original: Any) -> Any:
     def call(graph: Any) -> Any:
+        if _standing_by and not slowed:
+            return original(graph)
         last = _open[-1:]
         return graph_replays.replay(last[0][0] if last and not this_thread.tuning else None, graph, original)
 

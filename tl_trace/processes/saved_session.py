@@ -33,6 +33,7 @@ from tl_trace.recording.session import Session
 SAVE_SECONDS = 20  # with the time that a save takes, a kill then loses half a minute at most
 _DEVICE_SECONDS = 2  # how long a process that must end waits for its kernels
 _MOST_READINGS = 256
+_NAP_SECONDS = 0.001
 
 
 class SavedSession:
@@ -74,7 +75,7 @@ class SavedSession:
     def renew_graphs(self, has_time: Callable[[], bool]) -> None:
         """For a window that has been saved, as the program goes on."""
         with giving_way():
-            graph_capture.renew_all(has_time)
+            graph_capture.renew_all(has_time, _NAP_SECONDS)
 
     def start_watching(self, on_hang: Callable[[TraceData], None]) -> None:
         """Starts what only a process that launches kernels needs."""

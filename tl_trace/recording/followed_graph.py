@@ -40,7 +40,6 @@ class FollowedGraph:
     replays: dict[Any, Any] = field(default_factory=dict)  # how each open session traces them
     set_by: Any = None  # whose twins and addresses the clone holds
     traced_by: Any = None  # whose twins and addresses the instantiated graph holds
-    is_slowed: bool = False  # by an update, until it is renewed
     streams: set[int] = field(default_factory=set)  # of its replays while traced or slowed
     untraced_replays: set[object] = field(default_factory=set)  # the calls that have not returned; they take no lock
     thread: int = field(default_factory=threading.get_ident)
@@ -49,13 +48,14 @@ class FollowedGraph:
 
     def update(self, graph: Any, traced_by: Any) -> None:
         """Ctrl-C may come before or after the driver's call, so from the start the graph counts as holding twins."""
+        slowed.add(self)
         before, self.traced_by = self.traced_by, traced_by or self.traced_by
         try:
             graph_nodes.update(executable_of(graph), self.clone)
         except DeviceError:
             self.traced_by = before
             raise
-        self.traced_by, self.set_by, self.is_slowed = traced_by, traced_by, True
+        self.traced_by = self.set_by = traced_by
 
     def restore(self, graph: Any) -> None:
         """Puts the user's own builds back."""
@@ -65,12 +65,12 @@ class FollowedGraph:
                     self.set_to_stock()
                     self.update(graph, None)
 
-    def renew(self, graph: Any, traced_by: Any = None) -> None:
+    def renew(self, graph: Any, traced_by: Any = None, nap: float = 0) -> None:
         """Instantiates an updated graph anew, as a node whose kernel was ever changed stays about 0.25 µs slower.
 
         Replays go on meanwhile. If it fails, as for want of memory, the graph is still right. One that runs on several
         streams is left as it is: CUDA keeps its replays apart only while they are of one instantiated graph.
-        One that holds twins needs its lock held throughout.
+        One that holds twins needs its lock held throughout. `nap` lets the program in, where we share its core.
         """
         with suppress(DeviceError), self.device.current():
             with self.lock:
@@ -80,19 +80,22 @@ class FollowedGraph:
                     self.set_to_stock()
                 flags, copy = graph_nodes.flags_of(executable_of(graph)), graph_nodes.clone(self.clone)
             try:
+                time.sleep(nap)
                 spare = graph_nodes.instantiate(copy, flags)
+                time.sleep(nap)
             finally:
                 graph_nodes.destroy(copy)
             with self.lock, suppress(DeviceError):
                 if self._may_renew(traced_by):
-                    spare, self.is_slowed = exchange_executable(graph, spare), False
+                    spare = exchange_executable(graph, spare)
+                    slowed.discard(self)
             earlier = self.untraced_replays.copy()
             while earlier & self.untraced_replays:
                 time.sleep(0.001)
             graph_nodes.destroy_executable(spare)  # not after Ctrl-C, when it may be either
 
     def _may_renew(self, traced_by: Any) -> bool:
-        return self.is_slowed and self.traced_by is traced_by and len(self.streams) < 2
+        return self in slowed and self.traced_by is traced_by and len(self.streams) < 2
 
     def stream(self) -> int:
         """The one that a replay goes to now."""
@@ -102,7 +105,7 @@ class FollowedGraph:
         if self.traced_by is not None:
             with suppress(DeviceError):  # the replay itself will tell of a fault
                 self.restore(graph)
-        if self.is_slowed:
+        if self in slowed:
             self.streams.add(self.stream())
         call = object()
         try:
@@ -119,9 +122,13 @@ class FollowedGraph:
 
     def drop_clone(self) -> None:
         """A clone holds on to what its nodes use, such as NCCL's communicators."""
-        copy, self.clone, self.is_slowed = self.clone, 0, False
+        copy, self.clone = self.clone, 0
+        slowed.discard(self)
         if copy:
             graph_nodes.destroy(copy)
+
+
+slowed: set[FollowedGraph] = set()  # by an update, until they are renewed
 
 
 def executable_of(graph: Any) -> int:

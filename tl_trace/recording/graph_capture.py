@@ -18,7 +18,7 @@ import torch
 from tl_trace import devices
 from tl_trace.devices import DeviceError
 from tl_trace.recording import graph_nodes
-from tl_trace.recording.followed_graph import NO_FIELDS, CapturedLaunch, FollowedGraph
+from tl_trace.recording.followed_graph import NO_FIELDS, CapturedLaunch, FollowedGraph, slowed
 from tl_trace.recording.graph_nodes import KernelNode
 from tl_trace.twins.builder import TwinSet
 from tl_trace.twins.compiled_kernels import CompiledFunction
@@ -36,11 +36,12 @@ gate = threading.RLock()  # held while a capture begins
 _this_thread = _Thread()
 
 
-def renew_all(has_time: Callable[[], bool] = lambda: True) -> None:
+def renew_all(has_time: Callable[[], bool] = lambda: True, nap: float = 0) -> None:
     """Makes the graphs that were traced as fast as they were before. The next call takes those that are left."""
     for graph, own in list(followed.items()):
-        if own.is_slowed and has_time():
-            own.renew(graph)
+        if own in slowed and has_time():
+            own.renew(graph, nap=nap)
+            time.sleep(nap)
 
 
 @contextmanager
@@ -145,7 +146,7 @@ def instantiating(graph: Any) -> None:
     if (own := followed.get(graph)) is not None:
         with own.lock:
             own.restore(graph)
-            own.is_slowed = False
+            slowed.discard(own)
 
 
 def leave_in_child() -> None:
@@ -158,6 +159,7 @@ def leave_in_child() -> None:
     gate = threading.RLock()
     open.clear()
     followed.clear()
+    slowed.clear()
 
 
 def forget(graph: Any) -> None:
