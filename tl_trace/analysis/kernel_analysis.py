@@ -19,10 +19,11 @@ from tl_trace.analysis.range_times import RoleTime, RoleTree
 from tl_trace.analysis.role_account import RoleAccount, accounts_of, computing
 from tl_trace.analysis.sample_differences import Disagreement, disagreements
 from tl_trace.analysis.sample_shares import SampledKernel
-from tl_trace.analysis.twin_costs import COSTLY, by_disturbance, measured_cost, tracing_share, twins_of
+from tl_trace.analysis.twin_costs import by_disturbance, measured_cost, tracing_share, twins_of
 from tl_trace.analysis.waits import Wait, waits_of
 from tl_trace.analysis.waves import GridUse, grid_use_of
 from tl_trace.analysis.whole_launches import WholeLaunches
+from tl_trace.data.launch_times import COSTLY
 from tl_trace.data.model import DETAILS, Array
 
 _OVERLAP_COST = 0.2  # of a twin's time: with more of it tracing's own, what overlaps there says little of the kernel

@@ -8,9 +8,10 @@ from typing import Literal
 from tl_trace.analysis.activities import ARITHMETIC, STALLS, UNKNOWN, activity_of
 from tl_trace.analysis.range_times import RoleTime
 from tl_trace.analysis.sample_shares import SampledKernel, SampledRole, Share
-from tl_trace.analysis.twin_costs import COSTLY, measured_cost, tracing_share, twins_of
+from tl_trace.analysis.twin_costs import measured_cost, tracing_share, twins_of
 from tl_trace.analysis.waits import Wait
 from tl_trace.data.formatting import quoted
+from tl_trace.data.launch_times import COSTLY
 from tl_trace.data.model import Site, path_of
 
 Instrument = Literal["twin", "samples"]

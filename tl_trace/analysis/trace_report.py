@@ -17,10 +17,10 @@ from tl_trace.analysis.kernel_analysis import Analysis, Request, analysis_of, la
 from tl_trace.analysis.peaks import Unit
 from tl_trace.analysis.range_times import median
 from tl_trace.analysis.sample_shares import SampledKernel, shares_of
-from tl_trace.analysis.twin_costs import COSTLY, TwinUse, costly_markers, uses_of
+from tl_trace.analysis.twin_costs import TwinUse, costly_markers, uses_of
 from tl_trace.analysis.whole_launches import WholeLaunches, rows_between
 from tl_trace.data.formatting import percent, quoted
-from tl_trace.data.launch_times import LaunchTimes, times_of
+from tl_trace.data.launch_times import COSTLY, LaunchTimes, times_of
 from tl_trace.data.machine_code import Resources
 from tl_trace.data.model import Array, Detail, Run, TraceData
 from tl_trace.data.notes.note import Note
@@ -206,7 +206,7 @@ def _some(things: Iterable[object]) -> str:
 
 def _overview(used: WholeLaunches, index: int, rows: Array, one_launch: bool) -> KernelReport:
     data, kernel, launches = used.data, used.data.kernels[index], used.data.launches.take(rows)
-    times = times_of(data, index)
+    times, twins = times_of(data, index), uses_of(data, index)
     count, usual, total, upper_bound = (
         max(kernel.launch_count, len(rows)),
         times.median_ns,
@@ -214,11 +214,11 @@ def _overview(used: WholeLaunches, index: int, rows: Array, one_launch: bool) ->
         times.median_is_bound,
     )
     if one_launch:
-        twin = uses_of(data, index)[int(launches["twin"][0])] if len(rows) else None
+        twin = twins[int(launches["twin"][0])] if len(rows) else None
         usual = total = float(launches["duration_ns"][0]) / (1 + max(0, twin.sure_cost)) if twin else None
         count, upper_bound = 1, twin is not None and not twin.is_sure
     by_some_blocks = not len(data.durations) and (launches["traced_blocks"] < launches["blocks"]).any()
-    notes = (*_tracing_notes(used, index), *kernel.notes)
+    notes = (*_tracing_notes(used, index, twins), *kernel.notes)
     return KernelReport(
         index,
         kernel.label,
@@ -244,7 +244,7 @@ def _overview(used: WholeLaunches, index: int, rows: Array, one_launch: bool) ->
         kernel.traced,
         kernel.untraced,
         kernel.untraced_reason,
-        uses_of(data, index),
+        twins,
         tuple(map(str, notes)),
         _records(notes),
         kernel.candidate,
@@ -267,8 +267,8 @@ def _records(notes: Iterable[Note]) -> tuple[NoteRecord, ...]:
     return tuple(NoteRecord(**note.to_json()) for note in notes)
 
 
-def _tracing_notes(used: WholeLaunches, index: int) -> list[Note]:
+def _tracing_notes(used: WholeLaunches, index: int, twins: tuple[TwinUse, ...]) -> list[Note]:
     if not used.twins(index):
         return []
-    cost, markers = uses_of(used.data, index)[int(used.twin[index])].sure_cost, costly_markers(used, index)
+    cost, markers = twins[int(used.twin[index])].sure_cost, costly_markers(used, index)
     return [TracingDistorts(cost / (1 + cost))] * (cost >= 2 * COSTLY) + ([MarkersCost(*markers)] if markers else [])

@@ -10,7 +10,6 @@ from tl_trace.data.launch_times import DEAREST, is_sure, sure_cost
 from tl_trace.data.model import MOMENTS, Detail, TraceData, Twin
 from tl_trace.data.user_tables import twin_names
 
-COSTLY = 0.05  # a twin that adds more is said to disturb its kernel
 # What a twin is taken to add where too few launches ran to measure it: the most seen on real kernels from one whose
 # machine code is as good as the user's own, and from one that spills more or holds fewer blocks on an SM.
 ASSUMED, ASSUMED_IF_HARMED = 0.15, DEAREST

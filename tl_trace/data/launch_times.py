@@ -6,7 +6,7 @@ import numpy as np
 
 from tl_trace.data.model import Array, Columns, TraceData
 
-COSTLY = 0.05  # a twin that changes the time by more gives way to a gentler one
+COSTLY = 0.05  # a twin that changes the time by more is said to disturb it, and gives way to a gentler one
 DEAREST = 1.0  # the most that automatic ranges were seen to add to a real kernel
 SINGLE_LAUNCHES = 4096  # the first of a kernel, which keep a row each
 AROUND = 256  # so do these on each side of a twin's first two launches, to measure its cost by
@@ -34,8 +34,8 @@ class LaunchTimes:
     undisturbed: Array  # whether the kernel's timing twin ran it
     upper_bound: bool  # no launch was undisturbed, so `ns` holds an unknown cost
     untimed: int  # launches that were counted and have no entry; a trace of format 1 may have many
-    bounded_share: float = 0.0  # of the total: the launches whose twin's cost is unknown, and still in them
-    least_ns: Array | None = None  # each launch's, if those costs are as high as they may be
+    bounded_share: float  # of the total: the launches whose twin's cost is unknown, and still in them
+    least_ns: Array  # each launch's, if those costs are as high as they may be
 
     @property
     def median_ns(self) -> float | None:
@@ -45,8 +45,7 @@ class LaunchTimes:
     @property
     def median_is_bound(self) -> bool:
         """Whether it may hold over 2% of tracing's cost."""
-        least = self._median(self.ns if self.least_ns is None else self.least_ns)
-        return self.upper_bound or (least or 0) < 0.98 * (self.median_ns or 0)
+        return self.upper_bound or (self._median(self.least_ns) or 0) < 0.98 * (self.median_ns or 0)
 
     def _median(self, ns: Array) -> float | None:
         used = self.undisturbed | ~np.isin(self.shape, self.shape[self.undisturbed])

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from tl_trace.analysis.block_timeline import Timeline
 from tl_trace.analysis.trace_report import KernelReport
-from tl_trace.analysis.twin_costs import COSTLY
 from tl_trace.analysis.waits import Wait
 from tl_trace.analysis.waves import SLOW, GridUse
 from tl_trace.data.formatting import counted, duration, percent, place, quoted
+from tl_trace.data.launch_times import COSTLY
 from tl_trace.data.machine_code import Resources
 from tl_trace.data.model import Run
 from tl_trace.data.notes.recording import LaunchesThinned
