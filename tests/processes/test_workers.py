@@ -182,7 +182,7 @@ def test_workers_that_ignore_the_environment_are_followed(folder):
         "    subprocess.run(f'{sys.executable} -u -S -c pass', shell=True)\n"
     )
     done = tl_trace_command(folder, "run", "job.py")
-    assert counts(folder / "job.tltrace") == [3] and done.stderr.count("is not followed here") == 1, done.stderr
+    assert counts(folder / "job.tltrace") == [3] and done.stderr.count("is followed only if") == 1, done.stderr
 
 
 def test_such_workers_start_as_they_would(tmp_path):
@@ -228,7 +228,28 @@ def test_workers_are_followed_whatever_becomes_of_pythonpath(folder):
     )
     alone, done = python(folder, "job.py").stdout, tl_trace_command(folder, "run", "job.py")
     assert alone.count("False ") == 8 and done.stdout.startswith(alone.replace("False ", "True "))
-    assert done.stderr.count("`PYTHONPATH=` is not followed here") == 1
+    assert done.stderr.count("`PYTHONPATH=` is followed only if") == 1
+
+
+def test_the_workers_of_a_shell_script_are_followed(folder):
+    """This needs tl_trace installed, for its .pth file."""
+    (own := folder / "own").mkdir()
+    (own / "sitecustomize.py").write_text("mine = True")
+    show = (
+        "import sys; print(sys.path, getattr(sys.modules.get('sitecustomize'), 'mine', 0), 'tl_trace' in sys.modules)"
+    )
+    (folder / "show.py").write_text(show)
+    (folder / "launch.sh").write_text(
+        f'python="{sys.executable}"\n'
+        'PYTHONPATH=own:$PYTHONPATH "$python" show.py\n'
+        "export PYTHONPATH=own\n"
+        'for flag in -u -E -I; do "$python" $flag show.py; done\n'
+        '[ -z "$TL_TRACE_RUN" ] || "$python" -c "import work; work.launch(3)"\n'
+    )
+    (folder / "job.py").write_text("import subprocess; subprocess.run(['sh', 'launch.sh'], check=True)")
+    alone, done = python(folder, "job.py").stdout, tl_trace_command(folder, "run", "job.py")
+    assert alone.count(" False\n") == 4 and done.stdout.startswith(alone.replace(" False\n", " True\n")), done.stderr
+    assert counts(folder / "job.tltrace") == [3]
 
 
 def test_the_functions_of_os_still_pickle_and_bind_to_nothing(tmp_path):

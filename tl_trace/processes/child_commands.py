@@ -15,7 +15,7 @@ VARIABLE = "TL_TRACE_RUN"
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _STARTUP = os.path.join(_HERE, "startup")
 _PYTHON = r"python(3[\d.]*t?)?"
-_UNFOLLOWED_IN_TEXT = re.compile(
+_DROPS_OUR_PATH = re.compile(
     rf"\b{_PYTHON}['\"]?\s+(-[a-zA-Z]+\s+)*?-[bBdOPqRsuv]*[EIS]|\bPYTHONPATH=(?!\S*(PYTHONPATH|{re.escape(_STARTUP)}))"
 )
 _settings = ""
@@ -51,7 +51,7 @@ def _patch_subprocess() -> None:
             start(process, _command(args, kwargs.get("executable")), *others, **kwargs)
             process.args = args
         else:
-            _tell_if_missed(" ".join(map(str, args)) if is_list else str(args))
+            _tell_if_in_doubt(" ".join(map(str, args)) if is_list else str(args))
             start(process, args, *others, **kwargs)
 
     popen.__init__ = start_followed
@@ -79,7 +79,7 @@ def _patch_os() -> None:
 
     @replaces("system")
     def _(original: Any, command: Any) -> int:
-        _tell_if_missed(str(command))
+        _tell_if_in_doubt(str(command))
         return original(command)
 
     @replaces("execv")
@@ -112,7 +112,7 @@ def _command(given: Sequence[Any], executable: Any) -> Any:
             return given
         if program not in ([], ["-c"], ["-m"]) and program[0] != "-":
             return [words[0], *options, os.path.join(_STARTUP, "isolated.py"), *program]
-    _tell_if_missed(" ".join(words))
+    _tell_if_in_doubt(" ".join(words))
     return given
 
 
@@ -132,9 +132,8 @@ def split_options(words: list[str]) -> tuple[list[str], list[str]]:
     return options, [*rest]
 
 
-def _tell_if_missed(command: str) -> None:
-    if found := _UNFOLLOWED_IN_TEXT.search(command):
+def _tell_if_in_doubt(command: str) -> None:
+    if found := _DROPS_OUR_PATH.search(command):
         from tl_trace.processes.messages import say
 
-        way = "put $PYTHONPATH in its value" if found[0].endswith("=") else "start it directly, or without -E, -I or -S"
-        say(f"a command with `{found[0]}` is not followed here, so its kernels are missed; {way}")
+        say(f"a command with `{found[0]}` is followed only if its Python has tl_trace installed, and runs without -S")

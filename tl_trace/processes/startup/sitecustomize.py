@@ -1,6 +1,7 @@
 """Python runs this at the start of each process below `tl-trace run`, which puts this folder first on PYTHONPATH.
 
-It loads only the top of tl_trace, which needs nothing but the standard library, and waits for TileLang's import.
+Where that is dropped, tl_trace.pth puts it on the path. It loads only the top of tl_trace, which needs nothing but the
+standard library, and waits for TileLang's import.
 """
 
 import atexit
@@ -50,7 +51,9 @@ def _load(name: str, path: "list[str]") -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-if _SETTINGS and sys.version_info >= _OLDEST_PYTHON:
+if _SETTINGS and sys.version_info < _OLDEST_PYTHON:
+    sys.meta_path.insert(0, _OldPython())
+elif _SETTINGS and "tl_trace.processes.child_commands" not in sys.modules:  # isolated.py may run this a second time
     if "tl_trace" not in sys.modules:  # the copy that `run` uses, wherever this Python would look
         _load("tl_trace", [os.path.normpath(os.path.join(_HERE, "..", "..", ".."))])
     _commands = importlib.import_module("tl_trace.processes.child_commands")
@@ -60,7 +63,5 @@ if _SETTINGS and sys.version_info >= _OLDEST_PYTHON:
     atexit.register(lambda: [end() for end in _at_exit])  # now, so that it runs after all of the program's
     if f'"{_commands.identity()}"' in _SETTINGS:
         _start("after_exec", "report_at_exit", _tell_unreported)
-elif _SETTINGS:
-    sys.meta_path.insert(0, _OldPython())
 if __name__ == "sitecustomize":
     _load("sitecustomize", sys.path)  # the one that this file hides
