@@ -101,7 +101,7 @@ class _Replays:
         table = np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, 5)
         self._labels, self._first = table[:, :4], table[:, 4]  # the second is each node's place among `_kernels`
         self._has_run = False
-        self._may_renew = not session.is_window  # which takes milliseconds
+        self._renewal_due = not session.is_window  # which takes milliseconds
 
     def _first_run(self) -> None:
         """Only now do the kernels get this graph's shapes, as many graphs never run."""
@@ -167,8 +167,8 @@ class _Replays:
         sampled = self._offered < _FIRST_LAUNCHES or not count & count - 1
         sampled = sampled and not session.options.launches
         if own.traced_by is own.set_by is self and all(self._routine) and not sampled and self._pass_routine():
-            if self._may_renew:
-                self._may_renew = False
+            if self._renewal_due:
+                self._renewal_due = False
                 own.renew(graph, self)
             return labels
         with own.device.current():
