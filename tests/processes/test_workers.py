@@ -289,6 +289,45 @@ def test_a_python_that_cannot_report_after_exec_is_no_missed_worker(folder):
     assert done.returncode == 0 and counts(folder / "job.tltrace") == [2]
 
 
+def test_the_workers_of_a_shell_that_the_program_became_replace_an_earlier_run(folder):
+    (folder / "job.py").write_text("import os, sys; os.execvp('sh', ['sh', 'launch.sh', *sys.argv[1:]])")
+    (folder / "launch.sh").write_text(f'for n; do "{sys.executable}" -c "import work; work.launch($n)"; done; true')
+    for times in ["1", "2"], ["0", "3"]:
+        done = tl_trace_command(folder, "run", "job.py", *times, TMPDIR=str(folder))
+        assert done.stderr.count("nothing will report") == 1, done.stderr
+        saved = [tl_trace.load(each).data for each in files_of(folder / "job.tltrace")]
+        assert [data.run.process.workers for data in saved] == ([1, 2] if times[0] == "1" else [1])
+    assert counts(folder / "job.tltrace") == [3]
+
+
+def test_a_shell_that_the_program_became_can_be_recorded(folder):
+    (folder / "job.py").write_text("import os; os.execvp('sh', ['sh', 'launch.sh'])")
+    code = "import work; work.launch(1); print(); print('ready', flush=True); input(); work.launch(4)"
+    (folder / "launch.sh").write_text(f'"{sys.executable}" -c "{code}"; true')
+    with started(folder, "-m", "tl_trace", "run", "--paused", "job.py", TMPDIR=str(folder)) as job:
+        line_with(job, "ready")
+        with started(folder, "-m", "tl_trace", "record", job.pid, "--seconds", 100) as record:
+            line_with(record, "tl-trace: recording")
+            print(file=job.stdin)
+            assert job.wait() == 0 and record.wait() == 0
+    assert counts(folder / "window.tltrace") == [4]
+
+
+@pytest.mark.parametrize("dated", [0, 10**6], ids=["now", "in the future"])
+def test_workers_that_start_after_the_first_process_has_ended_replace_an_earlier_run(folder, dated):
+    (folder / "job.py").write_text(
+        "import os, subprocess, sys\n"
+        "wait = f'while kill -0 {os.getpid()} && [ -d $TMPDIR/tl_trace-run-???????? ]; do sleep 0.1; done'\n"
+        "each = [f'{sys.executable} -c \"import work; work.launch({times})\"' for times in sys.argv[1:]]\n"
+        "subprocess.Popen('; '.join([wait, *each]), shell=True)\n"
+    )
+    tl_trace_command(folder, "run", "job.py", "1", TMPDIR=str(folder))  # which waits for all that hold its pipes
+    for path in folder.glob("*.tltrace"):
+        os.utime(path, (later := path.stat().st_mtime + dated, later))
+    tl_trace_command(folder, "run", "job.py", "2", "3", TMPDIR=str(folder))
+    assert counts(folder / "job.tltrace") == [2, 3] and len([*folder.glob("*.tltrace")]) == 2
+
+
 def test_a_worker_that_starts_in_a_window_has_its_first_launch_in_it(folder):
     (folder / "job.py").write_text(
         "import os, work\n"
@@ -339,7 +378,7 @@ def test_torchrun_as_the_program(folder):
 def test_other_processes_import_nothing_heavy_and_keep_their_own_start_up(tmp_path):
     (own := tmp_path / "own").mkdir()
     (own / "sitecustomize.py").write_text("mine = True")
-    child = "import sys, sitecustomize as s; print(s.mine, sys.path, {'numpy', 'tilelang'} & set(sys.modules))"
+    child = "import sys, sitecustomize as s; print(s.mine, sys.path, {'numpy', 'random'} & set(sys.modules))"
     (tmp_path / "job.py").write_text(
         "import subprocess, sys\n"
         f"subprocess.run([sys.executable, '-c', {child!r}], env={{'PYTHONPATH': {str(own)!r}}})\n"

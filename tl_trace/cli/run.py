@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
     folder, report, refusals = RunFolder.create(), RunReport(), list[TraceError]()
     folder.write("destination", destination)
     missed, passed_on = folder.make_room_for_missed(), replace(destination, earlier=())
-    settings = RunSettings(str(folder.path), missed, passed_on, flags, args.paused, identity())
+    settings = RunSettings(
+        str(folder.path), missed, passed_on, destination.last_change_ns, flags, args.paused, identity()
+    )
     lifetime.follow(FollowedProcess(settings, destination, folder, lambda first: None if refusals else report(first)))
 
     def start() -> None:

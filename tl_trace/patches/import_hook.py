@@ -1,6 +1,5 @@
 """Runs a function once a module is imported, without importing it."""
 
-import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -16,7 +15,9 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, action))
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
+    """Not on importlib.abc, which would load `random` and others ahead of a program's own modules of those names."""
+
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self.name, self.action = name, action
         self.searching = False

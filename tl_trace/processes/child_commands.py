@@ -105,7 +105,7 @@ def _command(given: Sequence[Any], executable: Any) -> Any:
     """With -E, -I or -S, Python would not find our sitecustomize. So it runs startup/isolated.py, and that the rest."""
     words = [*map(os.fsdecode, given)]
     path = os.fsdecode(executable) if executable and not isinstance(executable, int) else "".join(words[:1])
-    if path == sys.executable or re.fullmatch(_PYTHON, os.path.basename(path)):
+    if is_python(path):
         options, program = split_options(words[1:])
         letters = "".join(re.split("[WX]", each)[0] for each in options if re.match(r"-\w", each))
         if not set(letters) & set("EIS") or "".join(program[:1]).startswith(_HERE + os.sep):
@@ -114,6 +114,10 @@ def _command(given: Sequence[Any], executable: Any) -> Any:
             return [words[0], *options, os.path.join(_STARTUP, "isolated.py"), *program]
     _tell_if_in_doubt(" ".join(words))
     return given
+
+
+def is_python(path: str) -> bool:
+    return path == sys.executable or bool(re.fullmatch(_PYTHON, os.path.basename(path)))
 
 
 def split_options(words: list[str]) -> tuple[list[str], list[str]]:

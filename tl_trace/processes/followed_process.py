@@ -58,7 +58,8 @@ class FollowedProcess:
         """A worker that knows the run only from its environment."""
         folder, destination = RunFolder(settings.folder), settings.destination
         with suppress(PermissionError):  # it runs as another user
-            destination = folder.read("destination", Destination) or destination
+            told = folder.read("destination", Destination)
+            destination = told or destination.with_files_until(settings.last_change_ns)
         return FollowedProcess(settings, destination, folder)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 from tl_trace.patches.startup import why_untraceable
 from tl_trace.processes import descriptors
+from tl_trace.processes.child_commands import identity, is_python
 from tl_trace.processes.followed_process import FollowedProcess
 from tl_trace.processes.messages import say
 from tl_trace.processes.os_functions import replaces
@@ -25,8 +26,8 @@ def follow(process: FollowedProcess) -> None:
     process.settings.pass_on()
     descriptors.keep_open()
     os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_become_worker)
-    replaces("_exit")(_after(_end_in_a_hurry))
-    replaces("execv", "execve")(_after(lambda: within(LAST_SAVE_SECONDS, _followed[-1].save)))
+    replaces("_exit")(_after(lambda *_: _end_in_a_hurry()))
+    replaces("execv", "execve")(_after(_before_exec))
 
 
 def start_recording() -> None:
@@ -66,10 +67,21 @@ def _end_in_a_hurry() -> None:
         process.folder.leave()
 
 
-def _after(first: Callable[[], Any]) -> Callable[..., None]:
+def _before_exec(path: Any = "", *_: Any) -> None:
+    process = _followed[-1]
+    within(LAST_SAVE_SECONDS, process.save)
+    reports = process.settings.first == identity() and not process.settings.paused
+    if reports and not isinstance(path, int) and os.path.isfile(path) and not is_python(name := os.fsdecode(path)):
+        say(
+            f"the program becomes {name}. Unless that is Python or execs it, nothing will report, or tell of a killed "
+            "worker or an empty run; start it with subprocess instead"
+        )
+
+
+def _after(first: Callable[..., Any]) -> Callable[..., None]:
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            first()
+            first(*args)
         finally:
             original(*args, **kwargs)
 

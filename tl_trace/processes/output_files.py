@@ -1,8 +1,8 @@
 """Gives each process a trace file of its own, and clears away those of an earlier run.
 
 A process replaces only the file that it wrote itself, or one that was there when its command started and that no
-living process holds. Any other name is taken, and it goes on to the next. That needs no clock, and nothing shared
-between hosts but the folder.
+living process holds. Any other name is taken, and it goes on to the next. That needs no host's clock, and nothing
+shared between hosts but the folder.
 """
 
 import fcntl
@@ -14,7 +14,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -52,8 +52,7 @@ class Destination:
         if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise FileError(f"cannot write {path}; give another place with -o")
         stem = str(path.with_suffix(""))
-        earlier = tuple((each, version) for each in named_after(stem) if (version := version_of(each)))
-        destination = Destination(stem, uuid.uuid4().hex, rank, earlier)
+        destination = Destination(stem, uuid.uuid4().hex, rank, _files_of(stem))
         require_replaceable(destination.path, "trace")
         return destination
 
@@ -70,6 +69,19 @@ class Destination:
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
+
+    @property
+    def last_change_ns(self) -> int:
+        """Of the earlier files, by their disk's clock."""
+        return max((changed for _, (_, changed) in self.earlier), default=0)
+
+    def with_files_until(self, last_change_ns: int) -> "Destination":
+        """For a worker that lacks the list of earlier files: it is on another host, or the first process has ended."""
+
+        def is_earlier(path: str, version: FileVersion) -> bool:  # an earlier file may be dated in the future
+            return version[1] <= last_change_ns and not ((own := process_of(path)) and own.run_id == self.run_id)
+
+        return replace(self, earlier=tuple(each for each in _files_of(self.stem) if is_earlier(*each)))
 
     def superseded(self) -> list[str]:
         """The earlier files that this command's take the place of: not those of the job's other ranks."""
@@ -176,6 +188,10 @@ def is_held(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def _files_of(stem: str) -> tuple[tuple[str, FileVersion], ...]:
+    return tuple((each, version) for each in named_after(stem) if (version := version_of(each)))
 
 
 def _ranked(stem: str, rank: Rank | None) -> str:

@@ -1,13 +1,15 @@
 """The private folder through which a program's processes, `run` and `record` talk. Only its owner can enter it.
 
     destination.json    where the run saves
+    first.json          the id of the first process
     window.json         written by `record`; the window ends early if it goes away
     ending              the first process is about to report, and asks the others to save
     untraceable         the installed TileLang cannot be traced, and a process has said so
     ID.json, ID.lock    a process that has launched a kernel: its status, and a file that it locks while it lives
 
 Each process keeps the folder open, which is how `record` finds it from a process id, and holds a shared lock on it,
-so that the last one knows to remove it.
+so that the last one knows to remove it. A first process that has become a shell by `exec` does neither: the folder
+stays for as long as it lives, and its environment names it.
 
 A process that cannot write there, or cannot be traced, leaves an empty file in FOLDER-missed/SECRET, named by its id.
 Any user can, as a worker may become another, but only the program's processes know the path.
@@ -28,6 +30,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from tl_trace.data.typed_json import from_json, to_json
 from tl_trace.errors import OptionError, TraceError
+from tl_trace.processes.child_commands import VARIABLE
 from tl_trace.processes.descriptors import close_own, is_open, moved_up
 from tl_trace.processes.output_files import Destination, is_held
 
@@ -88,13 +91,14 @@ class RunFolder:
 
     @staticmethod
     def create() -> "RunFolder":
-        return RunFolder(os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX)))
+        (folder := RunFolder(os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX)))).write("first", os.getpid())
+        return folder
 
     @staticmethod
     def of_process(pid: int) -> "RunFolder":
         try:
-            links = list(Path(f"/proc/{pid}/fd").iterdir())
-        except FileNotFoundError:
+            links, environment = list(Path(f"/proc/{pid}/fd").iterdir()), Path(f"/proc/{pid}/environ").read_bytes()
+        except (FileNotFoundError, ProcessLookupError):
             raise OptionError(f"there is no process {pid}; give the id that `tl-trace run --paused` printed") from None
         except PermissionError:
             raise OptionError(f"process {pid} is another user's; only that user can record it") from None
@@ -102,6 +106,9 @@ class RunFolder:
             with suppress(FileNotFoundError):  # it was closed meanwhile
                 if (target := link.readlink()).name.startswith(_PREFIX) and target.is_dir():
                     return RunFolder(str(target))
+        for name, _, value in (each.partition("=") for each in os.fsdecode(environment).split("\0")):
+            if name == VARIABLE and os.path.isdir(path := json.loads(value)["folder"]):
+                return RunFolder(path)
         raise OptionError(f"process {pid} is not under tl-trace; start the program with `tl-trace run --paused`")
 
     def close(self) -> None:
@@ -114,6 +121,9 @@ class RunFolder:
         for file in self._alive:
             file.close()
         with suppress(OSError, ValueError):
+            first = self.read("first", int)
+            if first and first != os.getpid() and _exists(first) and not self.has_flag(ENDING):
+                return
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(self.path)
             shutil.rmtree(self._missed)

@@ -15,6 +15,7 @@ class RunSettings:
     folder: str  # see run_folder.py
     missed: str  # where a process that cannot use that folder leaves its id
     destination: Destination  # without its earlier files, which may be too many for a variable
+    last_change_ns: int  # of those files
     flags: dict  # the options, as they were given
     paused: bool
     first: str  # the `identity` of the process that reports
