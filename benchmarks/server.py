@@ -154,10 +154,9 @@ def under_load(paused, name, is_saved):
     while not is_saved():
         answers.append(ask(paused, f"{name} 0.2"))
     answers.append(ask(paused, f"{name} 0.3"))  # the window's memory is given back
+    usual = np.median([answer["each_us"] for answer in answers]).item()  # the window's, if that is the longer part
     whole = answers[-1] | {
-        "each_us": np.median(
-            [answer["each_us"] for answer in answers]
-        ).item(),  # the window's, if it is the longer part
+        "each_us": usual,
         "calls": sum(answer["calls"] for answer in answers),
         "longest_ms": max(answer["longest_ms"] for answer in answers),
         "over_10_ms": [each for answer in answers for each in answer["over_10_ms"]],
