@@ -30,22 +30,22 @@ def crowded():
     return crowded
 
 
-def sums():
+def sums(width):
     """Two kernels, each of which adds up as many rows as `Rows` says."""
 
     @T.macro
     def add_up(Rows, X, Out):
         with T.Kernel(64, threads=128) as block:
-            row, total = T.alloc_shared((512,), "float32"), T.alloc_fragment((512,), "float32")
+            row, total = T.alloc_shared((width,), "float32"), T.alloc_fragment((width,), "float32")
             T.clear(total)
             for k in T.serial(Rows[0]):
                 T.copy(X[k % 16, :], row)
-                for i in T.Parallel(512):
-                    total[i] += row[511 - i]
+                for i in T.Parallel(width):
+                    total[i] += row[width - 1 - i]
             T.copy(total, Out[block, :])
 
     @T.prim_func
-    def sums(Rows: T.Tensor((1,), "int32"), X: T.Tensor((16, 512), "float32"), Out: T.Tensor((64, 512), "float32")):
+    def sums(Rows: T.Tensor((1,), "int32"), X: T.Tensor((16, width), "float32"), Out: T.Tensor((64, width), "float32")):
         add_up(Rows, X, Out)
         add_up(Rows, X, Out)
 
@@ -79,21 +79,36 @@ def test_costly_markers_are_measured_named_and_left_out_of_the_time():
     assert markers["cost"] > 0.2
 
 
-def test_each_kernel_of_a_function_has_its_cost_and_total_among_unequal_launches():
-    kernel, x, out = build(sums(), "cuda"), torch.ones(16, 512, device="cuda"), torch.empty(64, 512, device="cuda")
+def unequal_launches(width):
+    """For each kernel of `sums`, its times and CUPTI's, once the cost of each twin that ran has been checked."""
+    kernel = build(sums(width), "cuda")
+    x, out = (torch.ones(rows, width, device="cuda") for rows in (16, 64))
     counts = [ints([rows], "cuda") for rows in (400, 1600, 800)] * 20
 
     def program():
         for rows in counts:
             kernel(rows, x, out)
 
-    own = by_cupti(program, "sums").reshape(-1, 2)
+    by_kernel = by_cupti(program, "sums").reshape(-1, 2).T
     with tl_trace.capture(samples=False) as trace:
         program()
-    assert len(trace.data.kernels) == 2
-    for index, described in enumerate(trace.data.kernels):
-        durations, times = trace.data.durations_of(index), times_of(trace.data, index)
-        detailed = durations.take((durations["twin"] == described.shares_twin) & (durations["index"] > 0))
-        cost = np.median(detailed["total_ns"] / own[detailed["index"], index])
-        assert 1 + described.slowdown == pytest.approx(cost, rel=0.04)
-        assert times.total_ns == pytest.approx(own[:, index].sum(), rel=0.03)
+    for index, (described, own) in enumerate(zip(trace.data.kernels, by_kernel, strict=True)):
+        durations = trace.data.durations_of(index)
+        assert (numbers := set(durations["twin"].tolist()) - {described.timing_twin})
+        for number in numbers:
+            ran = durations.take((durations["twin"] == number) & (durations["index"] > 0))
+            undisturbed = ran["total_ns"].mean() / (1 + described.twins[number].cost)
+            assert undisturbed == pytest.approx(own[ran["index"]].mean(), rel=0.03, abs=1200)
+        yield times_of(trace.data, index), own
+
+
+def test_each_kernel_of_a_function_has_its_cost_and_total_among_unequal_launches():
+    for times, own in unequal_launches(width=8192):
+        assert times.total_ns == pytest.approx(own.sum(), rel=0.02) and times.bounded_share < 0.02
+
+
+def test_a_total_is_a_bound_where_ranges_triple_a_tight_loop():
+    """So few launches that take so long might have done other work."""
+    for times, own in unequal_launches(width=512):
+        assert times.bounded_share > 0.05 and times.least_ns.sum() < own.sum() < times.total_ns
+        assert times.median_ns == pytest.approx(np.median(own), abs=1200)
