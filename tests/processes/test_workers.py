@@ -378,7 +378,8 @@ def test_torchrun_as_the_program(folder):
 def test_other_processes_import_nothing_heavy_and_keep_their_own_start_up(tmp_path):
     (own := tmp_path / "own").mkdir()
     (own / "sitecustomize.py").write_text("mine = True")
-    child = "import sys, sitecustomize as s; print(s.mine, sys.path, {'numpy', 'random'} & set(sys.modules))"
+    unwanted = "{'numpy', 'tilelang', 'random'}"
+    child = f"import sys, sitecustomize as s; print(s.mine, sys.path, {unwanted} & set(sys.modules))"
     (tmp_path / "job.py").write_text(
         "import subprocess, sys\n"
         f"subprocess.run([sys.executable, '-c', {child!r}], env={{'PYTHONPATH': {str(own)!r}}})\n"
